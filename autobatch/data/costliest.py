@@ -1,0 +1,131 @@
+"""Finding the samples that make the costliest batch, in bounded time and memory."""
+
+from __future__ import annotations
+
+import heapq
+import math
+import operator
+import time
+from collections.abc import Callable, Iterable, Iterator
+from dataclasses import dataclass
+from typing import Any
+
+from autobatch.data.structure import Path, children, is_array, is_sequence
+from autobatch.errors import InvalidArgumentError
+
+Extents = dict[Path, tuple[int, ...]]
+_AGREEING_SAMPLES = 300
+_AGREEING_SHARE_OF_TIME = 0.1
+
+
+@dataclass(frozen=True)
+class Scan:
+    """`costliest` starts with whatever is largest along each dimension of each field, since padding takes those one
+    by one. The largest overall follow, since concatenation adds them up."""
+
+    costliest: list[Any]
+    seen: int
+    is_complete: bool
+    is_ragged: bool
+
+
+def scan(
+    samples: Iterable[tuple[Any, Any]],
+    *,
+    keep: int,
+    seconds: float,
+    is_spread: bool,
+    on_progress: Callable[[int], None],
+) -> Scan:
+    """Look through `(handle, sample)` pairs, and give back handles.
+
+    `is_spread` says that the order covers the data evenly, so that early agreement means something.
+    """
+    largest: list[tuple[int, int, Any]] = []
+    champions: dict[tuple[Path, int], tuple[tuple[int, int], int, Any]] = {}
+    first: Extents | None = None
+    is_ragged, is_complete, seen = False, True, 0
+    began = time.monotonic()
+    for handle, sample in samples:
+        allowed = seconds
+        if is_spread and not is_ragged and seen >= _AGREEING_SAMPLES:
+            allowed *= _AGREEING_SHARE_OF_TIME
+        if seen and time.monotonic() - began >= allowed:
+            is_complete = False
+            break
+        extents = extents_of(sample)
+        first = extents if first is None else first
+        is_ragged = is_ragged or extents != first
+        cost = cost_of(extents)
+        for path, shape in extents.items():
+            for axis, length in enumerate(shape):
+                if (path, axis) not in champions or (length, cost) > champions[path, axis][0]:
+                    champions[path, axis] = (length, cost), seen, handle
+        (heapq.heappush if len(largest) < keep else heapq.heappushpop)(largest, (cost, -seen, handle))
+        seen += 1
+        on_progress(seen)
+    ordered = {position: handle for _, position, handle in sorted(champions.values(), key=lambda c: -c[0][1])}
+    ordered.update((-position, handle) for _, position, handle in sorted(largest, reverse=True))
+    return Scan(list(ordered.values()), seen, is_complete, is_ragged)
+
+
+def checked_lengths(lengths: Any) -> list[int]:
+    try:
+        checked = [operator.index(length) for length in (lengths.tolist() if is_array(lengths) else lengths)]
+    except TypeError as error:
+        raise InvalidArgumentError(f"lengths must hold one integer for each sample: {error}.") from None
+    if min(checked, default=0) < 0:
+        raise InvalidArgumentError(f"lengths[{checked.index(min(checked))}] is negative: {min(checked)}.")
+    return checked
+
+
+def spread(count: int) -> Iterator[int]:
+    """Each of `range(count)` once, in an order whose every prefix covers the range evenly."""
+    stride = max(1, round(count * (math.sqrt(5) - 1) / 2))
+    while math.gcd(stride, count) > 1:
+        stride += 1
+    return (index * stride % count for index in range(count))
+
+
+def extents_of(sample: Any) -> Extents:
+    extents: Extents = {}
+    _measure(sample, (), extents)
+    return extents
+
+
+def cost_of(extents: Extents) -> int:
+    return sum(math.prod(shape) for shape in extents.values())
+
+
+def _measure(node: Any, path: Path, extents: Extents) -> None:
+    if is_array(node):
+        extents[path] = tuple(node.shape)
+    elif isinstance(node, str | bytes):
+        extents[path] = (len(node),)
+    elif is_sequence(node) and (path or len(node) > 8) and _is_run(node):
+        inner = [max(extents_of(item).values(), default=(), key=math.prod) for item in node if not _is_number(item)]
+        extents[path] = (len(node), *map(max, zip(*inner, strict=False)))
+    elif is_sequence(node) and node and _is_number(node[0]) and _is_number(node[-1]):
+        extents[path] = (len(node),)
+    elif (entries := _fields(node)) is not None:
+        for key, child in entries.items():
+            _measure(child, (*path, key), extents)
+    elif isinstance(size := getattr(node, "size", None), tuple):  # a PIL image
+        extents[path] = size
+
+
+def _is_number(item: Any) -> bool:
+    return isinstance(item, int | float)
+
+
+def _is_run(items: Any) -> bool:
+    """Whether a list holds like things that are not plain numbers: words, boxes, frames."""
+    return not items or (not _is_number(items[0]) and type(items[0]) is type(items[-1]))
+
+
+def _fields(node: Any) -> dict[Any, Any] | None:
+    if (entries := children(node)) is not None:
+        return entries
+    if callable(to_dict := getattr(node, "to_dict", None)):  # a graph, or a row of a data frame
+        return children(to_dict())
+    return {name: value for name, value in getattr(node, "__dict__", {}).items() if is_array(value)} or None

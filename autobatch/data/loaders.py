@@ -1,0 +1,86 @@
+"""Rebuilding a loader with another batch size."""
+
+from __future__ import annotations
+
+import inspect
+from typing import Any, TypeVar
+
+from torch.utils.data import BatchSampler, DataLoader, IterableDataset
+
+from autobatch.errors import InvalidArgumentError
+from autobatch.settings import Count, Settings
+
+Loader = TypeVar("Loader", bound=DataLoader[Any])
+_BATCHING = {"self", "batch_size", "shuffle", "sampler", "batch_sampler", "drop_last"}
+
+
+class _Resize(Settings):
+    batch_size: Count
+
+
+def resize_loader(loader: Loader, batch_size: int) -> Loader:
+    """A loader of the same class and settings, sharing the data set and sampler, that yields `batch_size` samples.
+
+    The new loader starts at the beginning of an epoch. The old one is left as it was.
+    """
+    batch_size = _Resize.checked(batch_size=batch_size).batch_size
+    if not isinstance(loader, DataLoader):
+        raise InvalidArgumentError(
+            f"resize_loader needs a DataLoader, not a {type(loader).__name__}. "
+            f"Build the batches again with {batch_size} samples each."
+        )
+    if is_prepared(loader):
+        raise InvalidArgumentError(
+            "This loader came from Accelerate's prepare(), which has already dealt its batches out to the ranks. "
+            f"Resize the original: accelerator.prepare(autobatch.resize_loader(original_loader, {batch_size}))."
+        )
+    batching = _batching(loader, batch_size)
+    try:
+        resized = type(loader)(**_arguments(loader, batching))
+    except TypeError as error:
+        raise _cannot_rebuild(loader, batch_size, f"its constructor refused the loader's settings ({error})") from error
+    if getattr(resized.batch_sampler, "batch_size", None) != batch_size:
+        raise _cannot_rebuild(loader, batch_size, "its constructor does not use the batch size that it is given")
+    return resized
+
+
+def is_prepared(loader: object) -> bool:
+    """Whether Accelerate has wrapped the loader. It fakes `__class__`, so `isinstance` cannot tell."""
+    return "base_dataloader" in getattr(loader, "__dict__", {})
+
+
+def _batching(loader: DataLoader[Any], batch_size: int) -> dict[str, Any]:
+    batch_sampler = loader.batch_sampler
+    if batch_sampler is None:
+        raise _cannot_rebuild(loader, batch_size, "it has batch_size=None, so its data set makes the batches")
+    if isinstance(loader.dataset, IterableDataset):
+        return {"batch_size": batch_size, "drop_last": loader.drop_last}
+    if loader.batch_size is not None:
+        return {"batch_size": batch_size, "drop_last": loader.drop_last, "sampler": loader.sampler}
+    if type(batch_sampler) is not BatchSampler:
+        reason = f"its batch_sampler, a {type(batch_sampler).__name__}, decides the batches in its own way"
+        raise _cannot_rebuild(loader, batch_size, reason)
+    return {"batch_sampler": BatchSampler(batch_sampler.sampler, batch_size, batch_sampler.drop_last)}
+
+
+def _arguments(loader: DataLoader[Any], batching: dict[str, Any]) -> dict[str, Any]:
+    """The constructor's arguments, read back from the attributes of the same names."""
+    parameters = dict(inspect.signature(type(loader).__init__).parameters)
+    if any(parameter.kind is parameter.VAR_KEYWORD for parameter in parameters.values()):
+        parameters = {**inspect.signature(DataLoader.__init__).parameters, **parameters}
+    arguments = dict(batching)
+    for name, parameter in parameters.items():
+        if name in _BATCHING or parameter.kind in (parameter.VAR_POSITIONAL, parameter.VAR_KEYWORD):
+            continue
+        stored = next((stored for stored in (name, f"_{name}") if hasattr(loader, stored)), None)
+        if stored is None:
+            size = batching.get("batch_size") or batching["batch_sampler"].batch_size
+            raise _cannot_rebuild(loader, size, f"it does not keep its argument {name!r} as an attribute")
+        arguments[name] = getattr(loader, stored)
+    return arguments
+
+
+def _cannot_rebuild(loader: object, batch_size: int, reason: str) -> InvalidArgumentError:
+    return InvalidArgumentError(
+        f"This {type(loader).__name__} cannot be resized: {reason}. Build it again with a batch size of {batch_size}."
+    )

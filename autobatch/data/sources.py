@@ -1,0 +1,226 @@
+"""Drawing the costliest batch of any size from a loader, without ever iterating the loader itself."""
+
+from __future__ import annotations
+
+import copy
+import heapq
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence, Sized
+from dataclasses import dataclass
+from itertools import chain, cycle, islice
+from typing import Any
+
+from torch import Tensor
+from torch.utils import data
+
+from autobatch.data.batches import UnsplittableBatchError, layout_of
+from autobatch.data.costliest import Scan, scan, spread
+from autobatch.data.loaders import is_prepared
+from autobatch.errors import InvalidArgumentError
+
+# The largest batch that is tried from a stream whose end the scan did not see.
+STREAM_CEILING = 2**16
+_KEYS_KEPT = 2**14
+_SAMPLES_KEPT = 32
+_WHOLE_DATA_SET = (data.SequentialSampler, data.RandomSampler, data.DistributedSampler, data.WeightedRandomSampler)
+
+
+@dataclass(frozen=True)
+class ScanOptions:
+    seconds: float
+    lengths: Sequence[int] | None = None
+    on_progress: Callable[[int, int | None], None] = lambda seen, total: None
+
+
+class Source(ABC):
+    """`count` is the most samples that a batch can have. Unless `is_count_known`, the data may hold more."""
+
+    scan: Scan
+    count: int
+    is_count_known = True
+    prefetched_batches = 0
+
+    @abstractmethod
+    def draw(self, batch_size: int) -> Any: ...
+
+
+def source_of(loader: Any, options: ScanOptions) -> Source:
+    if is_prepared(loader):
+        loader = loader.base_dataloader
+    is_loader = isinstance(loader, data.DataLoader)
+    is_mapped = is_loader and not isinstance(loader.dataset, data.IterableDataset)
+    is_collated = is_loader and loader.batch_sampler is not None
+    if options.lengths is not None and not (is_mapped and is_collated):
+        raise InvalidArgumentError("lengths= needs a DataLoader that batches a map-style data set.")
+    source: Source
+    if is_collated:
+        source = _Mapped(loader, options) if is_mapped else _Streamed(loader, options)
+    elif is_loader:
+        items = (
+            (loader.dataset[key] for key in _copied(loader.sampler, loader)) if is_mapped else _stream(loader.dataset)
+        )
+        source = _Batched(map(loader.collate_fn, items), options)
+    else:
+        _check_is_batches(loader)
+        source = _Batched(_stream(loader), options)
+    if not source.count:
+        raise InvalidArgumentError("The loader is empty, so there is no batch to try. Check its data set and sampler.")
+    if is_loader and loader.num_workers:
+        source.prefetched_batches = loader.num_workers * loader.prefetch_factor
+    return source
+
+
+class _Mapped(Source):
+    def __init__(self, loader: data.DataLoader[Any], options: ScanOptions) -> None:
+        self._dataset, self._collate = loader.dataset, loader.collate_fn
+        self._keys, self.count = _keys_of(loader)
+        if options.lengths is not None:
+            self.scan = self._rank_by(options.lengths)
+        elif _is_rectangular(self._dataset):
+            self.scan = Scan([], self.count, is_complete=True, is_ragged=False)
+        else:
+            total = len(self._keys)
+            self.scan = scan(
+                ((key, self._fetch_one(key)) for key in map(self._keys.__getitem__, spread(total))),
+                keep=_KEYS_KEPT,
+                seconds=options.seconds,
+                is_spread=True,
+                on_progress=lambda seen: options.on_progress(seen, total),
+            )
+
+    def _rank_by(self, lengths: Sequence[int]) -> Scan:
+        if isinstance(self._dataset, Sized) and len(lengths) != len(self._dataset):
+            raise InvalidArgumentError(
+                f"lengths has {len(lengths)} entries, but the data set has {len(self._dataset)} samples."
+            )
+        longest = heapq.nlargest(_KEYS_KEPT, self._keys, key=lengths.__getitem__)
+        return Scan(longest, len(self._keys), is_complete=True, is_ragged=True)
+
+    def _fetch(self, keys: list[Any]) -> Any:
+        fetch_all = getattr(self._dataset, "__getitems__", None)
+        return fetch_all(keys) if fetch_all else [self._dataset[key] for key in keys]
+
+    def _fetch_one(self, key: Any) -> Any:
+        has_getitem = type(self._dataset).__getitem__ is not data.Dataset.__getitem__
+        return self._dataset[key] if has_getitem else self._fetch([key])
+
+    def draw(self, batch_size: int) -> Any:
+        keys = self.scan.costliest if self.scan.is_ragged else self._keys
+        return self._collate(self._fetch(list(islice(cycle(keys), batch_size))))
+
+
+class _Streamed(Source):
+    def __init__(self, loader: data.DataLoader[Any], options: ScanOptions) -> None:
+        self._collate = loader.collate_fn
+        stream = _stream(loader.dataset)
+        self.scan = scan(
+            ((sample, sample) for sample in stream),
+            keep=_SAMPLES_KEPT,
+            seconds=options.seconds,
+            is_spread=False,
+            on_progress=lambda seen: options.on_progress(seen, None),
+        )
+        self.count, self.is_count_known = self.scan.seen, self.scan.is_complete
+        if not self.is_count_known:
+            self.count = _stated_length(loader.dataset) or STREAM_CEILING
+
+    def draw(self, batch_size: int) -> Any:
+        # Copies, as the stream would give: they take memory, and a collate function may change them.
+        return self._collate([copy.deepcopy(sample) for sample in islice(cycle(self.scan.costliest), batch_size)])
+
+
+class _Batched(Source):
+    """Ready-made batches. A batch of another size repeats the rows of the one whose rows cost most."""
+
+    def __init__(self, batches: Iterable[Any], options: ScanOptions) -> None:
+        self.count = 0
+        self.scan = scan(
+            self._first_rows(batches),
+            keep=1,
+            seconds=options.seconds,
+            is_spread=False,
+            on_progress=lambda seen: options.on_progress(seen, None),
+        )
+        self.is_count_known = self.scan.is_complete
+        if not self.is_count_known:
+            self.count = max(self.count, STREAM_CEILING)
+
+    def _first_rows(self, batches: Iterable[Any]) -> Iterator[tuple[Any, Any]]:
+        layout = None
+        for batch in batches:
+            try:
+                layout = layout_of(batch, layout)
+            except UnsplittableBatchError as error:
+                raise InvalidArgumentError(
+                    f"The loader's batches cannot be made larger or smaller, because {error}. "
+                    "Pass a DataLoader that collates single samples."
+                ) from None
+            self.count += layout.rows
+            if layout.rows:
+                yield (batch, layout), layout.take(batch, slice(1))
+
+    def draw(self, batch_size: int) -> Any:
+        batch, layout = self.scan.costliest[0]
+        return layout.take(batch, [row % layout.rows for row in range(batch_size)])
+
+
+def _keys_of(loader: data.DataLoader[Any]) -> tuple[Sequence[Any], int]:
+    """The keys that the loader may ask its data set for, and how many it asks for in an epoch."""
+    batch_sampler: Any = loader.batch_sampler
+    sharers = getattr(batch_sampler, "num_processes", 1)  # Accelerate deals whole batches out to the ranks
+    if type(batch_sampler).__name__ == "BatchSamplerShard":
+        batch_sampler = batch_sampler.batch_sampler
+    is_plain = isinstance(batch_sampler, data.BatchSampler) and (
+        loader.batch_size is not None or type(batch_sampler) is data.BatchSampler
+    )
+    sampler = batch_sampler.sampler if is_plain else batch_sampler
+    dataset: Any = loader.dataset
+    if type(sampler) in _WHOLE_DATA_SET:  # a later epoch may bring any sample
+        whole = getattr(sampler, "data_source", getattr(sampler, "weights", dataset))
+        return range(len(whole)), -(-len(sampler) // sharers)
+    drawn = _copied(sampler, loader)
+    bound = _stated_length(sampler) if is_plain else None
+    keys = list(
+        islice(drawn if is_plain else chain.from_iterable(drawn), bound or _stated_length(dataset) or STREAM_CEILING)
+    )
+    return keys, -(-len(keys) // sharers)
+
+
+def _copied(sampler: Any, loader: data.DataLoader[Any]) -> Iterator[Any]:
+    """Iterate a copy, because a sampler may count its epochs or keep its position."""
+    try:
+        return iter(copy.deepcopy(sampler, {id(loader.dataset): loader.dataset}))
+    except (TypeError, RuntimeError):
+        return _stream(sampler)
+
+
+def _stream(iterable: Any) -> Iterator[Any]:
+    """A fresh pass over a copy of the iterable, which keeps its own position. One that can pass only once is refused."""
+    held = [iterable, *getattr(iterable, "__dict__", {}).values()]
+    if any(isinstance(thing, Iterator) for thing in held):
+        raise InvalidArgumentError(
+            f"This {type(iterable).__name__} is or holds a one-shot iterator, so the search would use up its data. "
+            "Nothing was taken. Set some batches aside and search with those: "
+            "head = list(itertools.islice(batches, 8)), then train on itertools.chain(head, batches)."
+        )
+    return iter(copy.copy(iterable))
+
+
+def _check_is_batches(loader: object) -> None:
+    is_samples = isinstance(loader, data.Dataset) or hasattr(loader, "column_names")
+    if is_samples or isinstance(loader, Tensor | Mapping | str | tuple) or not isinstance(loader, Iterable):
+        fix = "DataLoader(dataset)" if is_samples else "a DataLoader, or [batch] for a single batch"
+        raise InvalidArgumentError(f"loader must yield batches, but it is a {type(loader).__name__}. Pass {fix}.")
+
+
+def _is_rectangular(dataset: object) -> bool:
+    if type(dataset) is data.Subset:
+        return _is_rectangular(dataset.dataset)
+    return type(dataset) in (data.TensorDataset, Tensor)
+
+
+def _stated_length(thing: Any) -> int | None:
+    try:
+        return len(thing)
+    except (TypeError, NotImplementedError):
+        return None

@@ -1,0 +1,1 @@
+"""Limits, measurements and traces of a device's memory."""

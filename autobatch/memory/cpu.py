@@ -1,0 +1,93 @@
+"""The host's memory, when the model runs on the CPU."""
+
+from __future__ import annotations
+
+import gc
+from collections.abc import Iterator
+from contextlib import AbstractContextManager, contextmanager, suppress
+
+import torch
+
+from autobatch.forecast import Trace
+from autobatch.memory import host, profiler
+from autobatch.memory.device import DeviceMemory, Usage
+from autobatch.memory.ledger import Ledger
+from autobatch.memory.storages import live_storages
+
+_BALLAST_STEP = 0.002
+
+
+class CpuMemory(DeviceMemory):
+    fragments = False
+
+    def __init__(self, device: torch.device) -> None:
+        super().__init__(torch.device("cpu"))
+        self._in_use_bytes: int | None = None
+        self._limit_bytes: int | None = None
+        self._ledger: Ledger | None = None
+
+    def total_bytes(self) -> int:
+        return host.total_bytes()
+
+    def limit_bytes(self) -> int:
+        if self._limit_bytes is None:
+            self._limit_bytes = self.in_use_bytes() + host.available_bytes()
+        return self._limit_bytes
+
+    def in_use_bytes(self) -> int:
+        if self._in_use_bytes is None:
+            gc.collect()
+            self._in_use_bytes = sum(storage.nbytes() for storage in live_storages(self.device))
+        return self._in_use_bytes
+
+    def tested_limit_bytes(self, wanted_bytes: int) -> int:
+        """Find a limit that nothing reports (`ulimit`, strict overcommit) by reserving memory until it is refused.
+
+        The pages are never touched, so this costs one refusal where bisecting would cost several whole steps.
+        """
+        held = self.in_use_bytes()
+        enough = min(wanted_bytes, self.limit_bytes())
+        ballast = []
+        with suppress(RuntimeError, MemoryError):
+            while held < enough:
+                nbytes = min(max(int((held - self.in_use_bytes()) * _BALLAST_STEP), 1024), enough - held)
+                ballast.append(torch.empty(nbytes, dtype=torch.uint8, device=self.device))
+                held += nbytes
+        if held < enough:
+            self._limit_bytes = held
+        return self.limit_bytes()
+
+    def capped(self, budget_bytes: int | None) -> AbstractContextManager[None]:
+        # The system counts more than tensors, so it guards only the host. The budget is held to by measuring.
+        return host.growth_capped(host.available_bytes())
+
+    @contextmanager
+    def measure(self, *, trace: bool = False) -> Iterator[Usage]:
+        usage, recorded = Usage(), Trace(self.in_use_bytes())
+        self._ledger = Ledger(self.device, recorded) if profiler.is_busy() else None
+        try:
+            with self._ledger.watch() if self._ledger else profiler.recording(recorded, name_operators=trace):
+                yield usage
+        finally:
+            if self._ledger:
+                self._ledger.trace = self._ledger = None
+            usage.peak_bytes = usage.tensor_peak_bytes = recorded.peak_bytes()
+            usage.trace = recorded if trace else None
+
+    @contextmanager
+    def loading(self) -> Iterator[None]:
+        ledger = self._ledger
+        if ledger is None or ledger.trace is None:
+            with torch.autograd.profiler.record_function(profiler.LOADING):
+                yield
+            return
+        ledger.trace.operators.append(profiler.LOADING)
+        ledger.opaque = True
+        try:
+            yield
+        finally:
+            ledger.opaque = False
+
+    def release(self) -> None:
+        super().release()
+        host.trim_heap()

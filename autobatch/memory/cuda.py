@@ -1,0 +1,171 @@
+"""CUDA and ROCm memory, through torch's caching allocator."""
+
+from __future__ import annotations
+
+from bisect import bisect_right
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, nullcontext
+from typing import Any
+
+import torch
+
+from autobatch.forecast import BETWEEN_OPERATORS, Event, Forecast, Trace
+from autobatch.memory.device import DeviceMemory, Usage
+from autobatch.memory.ledger import OperatorWatch
+
+
+class CudaMemory(DeviceMemory):
+    def __init__(self, device: torch.device) -> None:
+        index = torch.cuda.current_device() if device.index is None else device.index
+        super().__init__(torch.device("cuda", index))
+        self._is_loading = False
+        self._start_bytes: int | None = None
+
+    def _stats(self) -> dict[str, Any]:
+        return torch.cuda.memory_stats_as_nested_dict(self.device)
+
+    def _tensor_bytes(self, which: str) -> int:
+        stats = self._stats()
+        # The cudaMallocAsync back end leaves the requested figures at zero.
+        return int(stats["requested_bytes"]["all"][which] or stats["allocated_bytes"]["all"][which]) if stats else 0
+
+    def total_bytes(self) -> int:
+        return torch.cuda.mem_get_info(self.device)[1]
+
+    def limit_bytes(self) -> int:
+        free, total = torch.cuda.mem_get_info(self.device)
+        allowed = int(torch.cuda.get_per_process_memory_fraction(self.device) * total)
+        return min(free + torch.cuda.memory_reserved(self.device), allowed)
+
+    def in_use_bytes(self) -> int:
+        return self._tensor_bytes("current")
+
+    def other_processes_bytes(self) -> int:
+        """All that torch's allocator does not hold here, which includes this process's own CUDA context."""
+        free, total = torch.cuda.mem_get_info(self.device)
+        return max(0, total - free - torch.cuda.memory_reserved(self.device))
+
+    @contextmanager
+    def capped(self, budget_bytes: int | None) -> Iterator[None]:
+        if budget_bytes is None:
+            yield
+            return
+        fraction = torch.cuda.get_per_process_memory_fraction(self.device)
+        total = torch.cuda.get_device_properties(self.device).total_memory
+        try:
+            torch.cuda.set_per_process_memory_fraction(min(fraction, budget_bytes / total), self.device)
+            if torch.cuda.memory_reserved(self.device) > budget_bytes:  # the cap is tested only when the pool grows
+                self.empty_cache()
+            yield
+        finally:
+            torch.cuda.set_per_process_memory_fraction(fraction, self.device)
+
+    @contextmanager
+    def measure(self, *, trace: bool = False) -> Iterator[Usage]:
+        usage = Usage()
+        if self._start_bytes is None:
+            self._start_bytes = self.in_use_bytes()
+        torch.cuda.reset_peak_memory_stats(self.device)
+        try:
+            with self._tracing(usage) if trace and torch.cuda.get_allocator_backend() == "native" else nullcontext():
+                yield usage
+            self.synchronize()
+        finally:
+            usage.peak_bytes = torch.cuda.max_memory_reserved(self.device)
+            usage.tensor_peak_bytes = self._tensor_bytes("peak")
+
+    @contextmanager
+    def _tracing(self, usage: Usage) -> Iterator[None]:
+        """The allocator's history has the exact requests; a count of them at each operator says whose they are."""
+        trace = Trace(self.in_use_bytes())
+        spans: list[tuple[int, int]] = []
+
+        def count(what: str) -> int:
+            return int(self._stats()["allocation"]["all"][what])
+
+        def around(name: str, call: Callable[[], Any], _: Any) -> Any:
+            if self._is_loading:
+                return call()
+            begin = count("allocated") - first
+            result = call()
+            if (end := count("allocated") - first) > begin:
+                trace.operators.append(name)
+                spans.append((begin, end))
+            return result
+
+        users_history = torch._C._cuda_isHistoryEnabled()
+        if not users_history:
+            torch.cuda.memory._record_memory_history("all", context=None)
+        try:
+            skip, first = len(self._history()), count("allocated")
+            with OperatorWatch(around):
+                yield
+            trace.events = _events(self._history()[skip:], spans)
+            if sum(event.nbytes > 0 for event in trace.events) == count("allocated") - first:
+                usage.trace = trace  # otherwise the user's own recording keeps too little
+        finally:
+            if not users_history:
+                torch.cuda.memory._record_memory_history(None)
+
+    def _history(self) -> list[dict[str, Any]]:
+        traces = torch.cuda.memory._snapshot()["device_traces"]
+        return list(traces[self.device.index]) if self.device.index < len(traces) else []
+
+    @contextmanager
+    def loading(self) -> Iterator[None]:
+        self._is_loading = True
+        try:
+            yield
+        finally:
+            self._is_loading = False
+
+    def rehearse(self, forecast: Forecast, batch_size: int, budget_bytes: int) -> bool:
+        addresses: dict[int, int] = {}
+        with self.capped(budget_bytes), torch.cuda.device(self.device):
+            try:
+                for block, curve, stream in forecast.moves:
+                    if curve is None:
+                        torch.cuda.caching_allocator_delete(addresses.pop(block))
+                    else:
+                        nbytes = max(1, round(curve.at(batch_size)))
+                        addresses[block] = torch._C._cuda_cudaCachingAllocator_raw_alloc(nbytes, stream)
+            except torch.OutOfMemoryError:
+                return False
+            finally:
+                for address in addresses.values():
+                    torch.cuda.caching_allocator_delete(address)
+                self.empty_cache()
+        return True
+
+    def allocator_retries(self) -> int:
+        return int(self._stats().get("num_alloc_retries", 0))
+
+    def synchronize(self) -> None:
+        torch.cuda.synchronize(self.device)
+
+    def empty_cache(self) -> None:
+        torch.cuda.empty_cache()
+
+    def rewind(self) -> None:
+        # cuBLAS keeps the workspaces that a trial made. A captured graph may point into one, and then they must stay.
+        if self._start_bytes is not None and self.in_use_bytes() > self._start_bytes:
+            pools = {tuple(segment["segment_pool_id"]) for segment in torch.cuda.memory_snapshot()}
+            if pools <= {(0, 0)}:
+                torch._C._cuda_clearCublasWorkspaces()
+        self.empty_cache()
+
+
+def _events(history: list[dict[str, Any]], spans: list[tuple[int, int]]) -> list[Event]:
+    """The history as events. `spans[i]` is the range of allocations, by count, that operator `i` made."""
+    begins = [begin for begin, _ in spans]
+    events, allocated = [], 0
+    for entry in history:
+        if entry["action"] not in ("alloc", "free_requested"):
+            continue
+        is_allocation = entry["action"] == "alloc"
+        allocated += is_allocation
+        operator = bisect_right(begins, allocated - 1) - 1
+        if operator < 0 or allocated > spans[operator][1]:
+            operator = BETWEEN_OPERATORS
+        events.append(Event(operator, entry["addr"], entry["size"] * (1 if is_allocation else -1), entry["stream"]))
+    return events

@@ -1,0 +1,86 @@
+"""What the search and the guard need from a device's memory."""
+
+from __future__ import annotations
+
+import gc
+from abc import ABC, abstractmethod
+from collections.abc import Iterator
+from contextlib import AbstractContextManager, contextmanager, nullcontext
+from dataclasses import dataclass
+
+import torch
+
+from autobatch.forecast import Forecast, Trace
+
+
+@dataclass
+class Usage:
+    """What a measured stretch of work held at most. Filled in when it ends, also by an error."""
+
+    peak_bytes: int | None = None  # what counts against the limit: reserved bytes on a GPU
+    tensor_peak_bytes: int | None = None
+    trace: Trace | None = None
+
+
+class DeviceMemory(ABC):
+    """One device. A figure that it cannot give is None."""
+
+    # Whether a size can fail although its tensors add up to less than the limit.
+    fragments = True
+
+    def __init__(self, device: torch.device) -> None:
+        self.device = device
+
+    @abstractmethod
+    def total_bytes(self) -> int | None: ...
+
+    @abstractmethod
+    def limit_bytes(self) -> int | None:
+        """The most that this process could hold now, with what it already holds."""
+
+    @abstractmethod
+    def in_use_bytes(self) -> int | None:
+        """What this process's tensors hold between trials."""
+
+    @abstractmethod
+    def measure(self, *, trace: bool = False) -> AbstractContextManager[Usage]:
+        """Measure the enclosed work. With `trace`, record each allocation if the device can."""
+
+    def other_processes_bytes(self) -> int:
+        return 0
+
+    def tested_limit_bytes(self, wanted_bytes: int) -> int | None:
+        """The limit, after making sure as far as possible that `wanted_bytes` in all can really be had."""
+        return self.limit_bytes()
+
+    def capped(self, budget_bytes: int | None) -> AbstractContextManager[None]:
+        """Make allocations past the budget raise, where they would otherwise succeed, spill or kill the process."""
+        return nullcontext()
+
+    @contextmanager
+    def loading(self) -> Iterator[None]:
+        """Mark the drawing of a batch, whose operators differ in number from one batch size to the next."""
+        yield
+
+    def rehearse(self, forecast: Forecast, batch_size: int, budget_bytes: int) -> bool:
+        """Whether the forecast allocations would succeed, fragmentation included. Computes nothing."""
+        return True
+
+    def allocator_retries(self) -> int:
+        """How often the allocator has had to flush its cache to satisfy a request."""
+        return 0
+
+    def synchronize(self) -> None:  # noqa: B027
+        """Wait for queued work. Raises if the device is lost."""
+
+    def empty_cache(self) -> None:  # noqa: B027
+        """Hand unused memory back to the system."""
+
+    def release(self) -> None:
+        """Free what a failed step left behind."""
+        gc.collect()
+        self.empty_cache()
+
+    def rewind(self) -> None:
+        """Return to the level at which the search began."""
+        self.empty_cache()

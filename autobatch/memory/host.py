@@ -1,0 +1,79 @@
+"""How much memory the host, or the container on it, can still give."""
+
+from __future__ import annotations
+
+import ctypes
+import shutil
+import sys
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+from pathlib import Path
+
+import psutil
+
+CGROUP_ROOT = Path("/sys/fs/cgroup")
+CGROUP_MEMBERSHIP = Path("/proc/self/cgroup")
+# For the interpreter and the kernel, which would otherwise kill a process that takes the last byte.
+_RESERVE_SHARE, _RESERVE_MOST_BYTES = 0.1, 512 * 2**20
+
+
+def total_bytes() -> int:
+    return min([psutil.virtual_memory().total, *(limit for limit, _ in _cgroup_limits())])
+
+
+def available_bytes() -> int:
+    free = min([psutil.virtual_memory().available, *(limit - used for limit, used in _cgroup_limits())])
+    return max(0, free - min(int(free * _RESERVE_SHARE), _RESERVE_MOST_BYTES))
+
+
+def shared_memory_bytes() -> int | None:
+    """The room for batches on their way from loader workers, where the system bounds it."""
+    try:
+        return shutil.disk_usage("/dev/shm").free
+    except OSError:
+        return None
+
+
+def _cgroup_limits() -> Iterator[tuple[int, int]]:
+    """The limit and the unreclaimable use of each control group above this process."""
+    try:
+        memberships = [line.split(":", 2) for line in CGROUP_MEMBERSHIP.read_text().splitlines()]
+    except OSError:
+        return
+    for _, controllers, path in memberships:
+        if not controllers:
+            root, names = CGROUP_ROOT, ("memory.max", "memory.current", "inactive_file")
+        elif "memory" in controllers.split(","):
+            root = CGROUP_ROOT / "memory"
+            names = ("memory.limit_in_bytes", "memory.usage_in_bytes", "total_inactive_file")
+        else:
+            continue
+        group = Path(path.lstrip("/"))
+        for folder in (root / ancestor for ancestor in (group, *group.parents)):
+            with suppress(OSError, ValueError):  # no such group in this container, or a limit of "max"
+                limit, used = (int((folder / name).read_text()) for name in names[:2])
+                stats = dict(line.split() for line in (folder / "memory.stat").read_text().splitlines())
+                yield limit, used - int(stats.get(names[2], 0))
+
+
+@contextmanager
+def growth_capped(nbytes: int) -> Iterator[None]:
+    """Make Linux refuse allocations past `nbytes` more, where it would grant them and later kill the process."""
+    if sys.platform != "linux":
+        yield
+        return
+    import resource
+
+    soft, hard = resource.getrlimit(resource.RLIMIT_DATA)
+    cap = psutil.Process().memory_info().data + nbytes
+    try:
+        resource.setrlimit(resource.RLIMIT_DATA, (cap if soft == resource.RLIM_INFINITY else min(cap, soft), hard))
+        yield
+    finally:
+        resource.setrlimit(resource.RLIMIT_DATA, (soft, hard))
+
+
+def trim_heap() -> None:
+    """Return the free pages that glibc keeps, which the host counts as used."""
+    if sys.platform == "linux" and (trim := getattr(ctypes.CDLL(None), "malloc_trim", None)):
+        trim(0)

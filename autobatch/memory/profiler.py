@@ -1,0 +1,74 @@
+"""Byte-exact traces of the CPU allocator, read from the profiler's memory events."""
+
+from __future__ import annotations
+
+import os
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
+from typing import Any
+
+import torch
+from torch._C._profiler import ProfilerActivity, RecordScope, _EventType
+
+from autobatch.forecast import BETWEEN_OPERATORS, Event, Trace
+
+LOADING = "autobatch::loading"
+
+
+def is_busy() -> bool:
+    """Whether the user is profiling. A second profiler would end their recording."""
+    return bool(torch.autograd._profiler_enabled())
+
+
+@contextmanager
+def recording(trace: Trace, *, name_operators: bool) -> Iterator[None]:
+    """Add the enclosed work's allocations to `trace`. Naming the operators doubles the cost."""
+    config = torch.autograd.profiler.profile(profile_memory=True, use_kineto=True).config()
+    activities = {ProfilerActivity.CPU}
+    scopes = set() if name_operators else {RecordScope.USER_SCOPE}
+    with _quiet():
+        torch.autograd._prepare_profiler(config, activities)
+    torch.autograd._enable_profiler(config, activities, scopes)  # type: ignore[call-arg]
+    try:
+        yield
+    finally:
+        result = torch.autograd._disable_profiler()
+        roots = sorted(result.experimental_event_tree(), key=lambda event: event.start_time_ns)
+        _read(roots, trace, {}, BETWEEN_OPERATORS)
+
+
+@contextmanager
+def _quiet() -> Iterator[None]:
+    """The profiler logs each start and stop to stderr, unless told otherwise when it first starts."""
+    name = "KINETO_LOG_LEVEL"
+    was_set = name in os.environ
+    os.environ.setdefault(name, "6")
+    try:
+        yield
+    finally:
+        if not was_set:
+            del os.environ[name]
+
+
+def _read(events: Iterable[Any], trace: Trace, live: dict[int, int], operator: int) -> None:
+    for event in events:
+        tag = event.tag
+        if tag == _EventType.Allocation:
+            fields = event.extra_fields
+            if fields.device.type != "cpu":
+                continue
+            if (nbytes := fields.alloc_size) > 0:
+                live[fields.ptr] = nbytes
+                trace.events.append(Event(operator, fields.ptr, nbytes))
+            elif fields.ptr in live:  # the profiler also reports stale sizes, left from earlier recordings
+                trace.events.append(Event(operator, fields.ptr, -live.pop(fields.ptr)))
+        elif tag == _EventType.TorchOp and operator == BETWEEN_OPERATORS and _is_operator(event):
+            trace.operators.append(event.name)
+            _read(event.children, trace, live, len(trace.operators) - 1)
+        else:
+            _read(event.children, trace, live, operator)
+
+
+def _is_operator(event: Any) -> bool:
+    """Annotations, such as the one that DDP puts around a whole forward pass, are too coarse to line traces up."""
+    return bool(event.extra_fields.scope != RecordScope.USER_SCOPE or event.name == LOADING)

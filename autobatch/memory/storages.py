@@ -1,0 +1,61 @@
+"""From tensors to the memory that they hold."""
+
+from __future__ import annotations
+
+import gc
+from collections import Counter
+from collections.abc import Iterable, Iterator
+
+import torch
+from torch import Tensor, UntypedStorage
+from torch.utils._python_dispatch import is_traceable_wrapper_subclass
+
+
+def dense_parts(tensor: Tensor) -> Iterator[Tensor]:
+    """The ordinary tensors behind a tensor: itself, a DTensor's local shard, a sparse one's indices and values."""
+    if torch.nn.parameter.is_lazy(tensor):
+        return
+    if is_traceable_wrapper_subclass(tensor):
+        for name in tensor.__tensor_flatten__()[0]:
+            if isinstance(inner := getattr(tensor, name), Tensor):
+                yield from dense_parts(inner)
+    elif tensor.is_sparse:
+        yield from (tensor._indices(), tensor._values())
+    elif tensor.layout in (torch.sparse_csr, torch.sparse_bsr):
+        yield from (tensor.crow_indices(), tensor.col_indices(), tensor.values())
+    elif tensor.layout in (torch.sparse_csc, torch.sparse_bsc):
+        yield from (tensor.ccol_indices(), tensor.row_indices(), tensor.values())
+    elif torch._C._has_storage(tensor) and type(tensor).__torch_dispatch__ is Tensor.__torch_dispatch__:
+        yield tensor
+
+
+def storages_of(tensors: Iterable[Tensor], device: torch.device | None = None) -> list[UntypedStorage]:
+    """The distinct storages behind the tensors, leaving out those on other devices."""
+    storages = (part.untyped_storage() for tensor in tensors for part in dense_parts(tensor))
+    return list({id(s): s for s in storages if s.device.type != "meta" and device in (None, s.device)}.values())
+
+
+def bytes_of(tensors: Iterable[Tensor], device: torch.device | None = None) -> int:
+    return sum(storage.nbytes() for storage in storages_of(tensors, device))
+
+
+def local_bytes(tensors: Iterable[Tensor], device: torch.device | None = None) -> int:
+    """What copies of the tensors would take on this rank: their elements, not the storages that they view."""
+    return sum(part.nbytes for tensor in tensors for part in dense_parts(tensor) if device in (None, part.device))
+
+
+def free_unshared(tensors: Iterable[Tensor]) -> None:
+    """Shrink to nothing each storage that only these tensors use. They must not be read until it has grown back."""
+    parts = {id(part): part for tensor in tensors if tensor.layout == torch.strided for part in dense_parts(tensor)}
+    holders = Counter(part.untyped_storage() for part in parts.values())
+    for storage, count in holders.items():
+        if storage.resizable() and torch._C._storage_Use_Count(storage._cdata) == count + 1:  # one is `storage` itself
+            storage.resize_(0)
+
+
+def live_storages(device: torch.device) -> list[UntypedStorage]:
+    """The storage of every tensor that Python can reach. The CPU allocator keeps no count of its own."""
+    with torch._C.DisableTorchFunction():
+        tensors = [thing for thing in gc.get_objects() if isinstance(type(thing), torch._C._TensorMeta)]
+        gradients = [tensor.grad for tensor in tensors if tensor.is_leaf and tensor.grad is not None]
+        return storages_of(tensors + gradients, device)

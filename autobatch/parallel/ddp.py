@@ -1,0 +1,89 @@
+"""DistributedDataParallel."""
+
+from __future__ import annotations
+
+import warnings
+from collections.abc import Iterator
+from contextlib import AbstractContextManager, nullcontext
+from typing import Any
+
+import torch.distributed as dist
+
+from autobatch.errors import UnsupportedError
+from autobatch.parallel.wrapper import Slot, Wrapper, require
+
+
+class Ddp(Wrapper):
+    shards_parameters = False
+
+    def __init__(self, root: Any) -> None:
+        super().__init__(root)
+        require(
+            root,
+            "DDP",
+            "_build_params_for_reducer _build_debug_param_to_name_mapping _ddp_init_helper _set_static_graph "
+            "_remove_autograd_hooks _has_rebuilt_buckets _comm_hooks _delay_all_reduce_params _module_parameters "
+            "require_forward_param_sync mixed_precision",
+        )
+        require(dist, "DDP", "_register_comm_hook")
+        require(dist.Reducer, "DDP", "_autograd_hook")
+        for feature, in_use in (
+            ("delay_all_reduce_named_params", root._delay_all_reduce_params),
+            ("mixed_precision (use torch.autocast)", root.mixed_precision is not None),
+            ("an optimizer in backward", any(hasattr(p, "_in_backward_optimizers") for p in root._module_parameters)),
+        ):
+            if in_use:
+                raise UnsupportedError(f"autobatch cannot reset a DDP model that uses {feature}.")
+        self._builtin_hook: Any = None
+
+    def reset(self) -> None:
+        """Build a new reducer. Resetting the old one leaves ranks with different buckets, and races with reductions."""
+        ddp = self.root
+        if ddp.reducer is not None:  # None if memory ran out in the last reset
+            hook_name = ddp._get_ddp_logging_data().get("comm_hook", "")
+            self._builtin_hook = dist.BuiltinCommHookType.__members__.get(hook_name.rpartition(".")[2])
+            ddp._remove_autograd_hooks()
+            ddp.reducer = ddp.logger = None
+        parameters, expect_sparse_gradient = ddp._build_params_for_reducer()
+        names = ddp._build_debug_param_to_name_mapping(parameters)
+        ddp._ddp_init_helper(parameters, expect_sparse_gradient, names, ddp.static_graph)
+        ddp._has_rebuilt_buckets = False
+        ddp.require_forward_param_sync = True  # or only some ranks would broadcast their buffers
+        if ddp.static_graph:
+            ddp.static_graph = False
+            with warnings.catch_warnings():  # its advice on find_unused_parameters was given at construction
+                warnings.simplefilter("ignore")
+                ddp._set_static_graph()
+        if self._builtin_hook is not None:
+            ddp._register_builtin_comm_hook(self._builtin_hook)
+        for hook, state in ddp._comm_hooks:
+            ddp.logger._set_comm_hook_name(hook.__qualname__)
+            dist._register_comm_hook(ddp.reducer, state, hook)
+            _forget_buckets(state)
+
+    def gradient_slots(self) -> Iterator[Slot]:
+        yield self.root, "require_forward_param_sync"
+
+    def gradients_restored(self) -> None:
+        if self.root.find_unused_parameters and not self.root.static_graph:
+            # The old reducer knew these as used under no_sync. The new one would leave them unreduced.
+            for index, parameter in enumerate(self.root._build_params_for_reducer()[0]):
+                if parameter.grad is not None:
+                    self.root.reducer._autograd_hook(index)
+
+    def process_groups(self) -> list[Any]:
+        return [self.root.process_group]
+
+    def stateful_helpers(self) -> list[object]:
+        return [state for _, state in self.root._comm_hooks]
+
+    def deferred_sync(self) -> AbstractContextManager[object]:
+        # torch cannot record a static graph from a first pass under no_sync.
+        return nullcontext() if self.root.static_graph else self.root.no_sync()
+
+
+def _forget_buckets(state: Any) -> None:
+    """PowerSGD keeps tensors by bucket. Let it reduce exactly for the two steps in which new buckets settle."""
+    if hasattr(state, "start_powerSGD_iter"):
+        state.iter = max(0, min(state.iter, state.start_powerSGD_iter - 2))
+        state.error_dict, state.p_memory_dict, state.q_memory_dict = {}, {}, {}

@@ -1,0 +1,1 @@
+"""What the search and the guard both do after a failure."""

@@ -1,0 +1,63 @@
+"""Gradients from before a step, which must outlive its failure."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from autobatch.memory.storages import free_unshared
+from autobatch.parallel.model import WrappedModel
+from autobatch.parallel.wrapper import Slot
+
+
+class EarlierGradients:
+    """Remembers which tensor sits in each place that holds a gradient. Their contents are the caller's to save."""
+
+    def __init__(self, model: WrappedModel, parameters: Iterable[Tensor]) -> None:
+        self._model = model
+        slots: list[Slot] = model.gradient_slots()
+        slots += [(parameter, "grad") for parameter in parameters if parameter.grad is not None]
+        self._values = [(owner, name, getattr(owner, name, None)) for owner, name in slots]
+        self._values = [
+            (o, name, list(v) if isinstance(v, list) else v) for o, name, v in self._values if v is not None
+        ]
+        # FSDP1 points a gradient at other memory as backward goes on, so its data is kept apart from it.
+        tensors = {id(value): value for _, _, value in self._values if isinstance(value, Tensor)}
+        self._data = [(tensor, tensor.data) for tensor in tensors.values()]
+
+    def tensors(self) -> list[Tensor]:
+        return [data for _, data in self._data]
+
+    def free_memory(self) -> None:
+        """Free the gradients that nothing else shares. The caller refills `tensors()` before `put_back`."""
+        for tensor, data in self._data:
+            if type(tensor) is Tensor and tensor.layout == torch.strided:
+                tensor.data = data.new_empty(0)  # so that whoever holds it cannot read freed memory
+        free_unshared(self.tensors())
+
+    def put_back(self) -> None:
+        """To be called on a model that was just reset."""
+        for tensor, data in self._data:
+            if type(tensor) is Tensor:
+                tensor.data = data
+        for owner, name, value in self._values:
+            if name == "grad":
+                _set_gradient(owner, value)
+            else:
+                setattr(owner, name, list(value) if isinstance(value, list) else value)
+        for wrapper in self._model.wrappers:
+            wrapper.gradients_restored()
+
+
+def _set_gradient(parameter: Any, gradient: Tensor) -> None:
+    if (gradient.shape, gradient.dtype, gradient.device) == (parameter.shape, parameter.dtype, parameter.device):
+        parameter.grad = gradient
+        return
+    # Under no_sync, FSDP1 keeps a whole gradient on a sharded parameter. The setter allows that only in two moves.
+    data = gradient.data
+    gradient.data = parameter.data
+    parameter.grad = gradient
+    gradient.data = data

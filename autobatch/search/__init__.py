@@ -1,0 +1,1 @@
+"""Finding a batch size before training."""

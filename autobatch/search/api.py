@@ -1,0 +1,103 @@
+"""`tune` and `find_batch_size`."""
+
+from __future__ import annotations
+
+import inspect
+from collections.abc import Callable, Iterable, Sequence
+from typing import Any, Literal, ParamSpec
+
+from torch import nn
+from torch.optim import Optimizer
+
+from autobatch.data.costliest import checked_lengths
+from autobatch.parallel.model import WrappedModel
+from autobatch.recovery.cleanup import as_optimizers
+from autobatch.report import Report
+from autobatch.search.calls import LossFunction
+from autobatch.search.session import search
+from autobatch.search.workload import Workload
+from autobatch.settings import SearchSettings
+
+Arguments = ParamSpec("Arguments")
+
+
+def tune(
+    model: nn.Module,
+    loader: Iterable[Any],
+    *,
+    step: Callable[[Any], Any] | None = None,
+    loss_fn: LossFunction | None = None,
+    optimizer: Optimizer | Iterable[Optimizer] | None = None,
+    mode: Literal["train", "eval"] = "train",
+    memory_limit: float | str | None = None,
+    headroom: float = 0.05,
+    start: int | None = None,
+    min_batch_size: int = 1,
+    max_batch_size: int | None = None,
+    multiple_of: int = 1,
+    lengths: Sequence[int] | None = None,
+    scan_seconds: float = 10,
+    progress: bool | None = None,
+) -> Report:
+    """Find the largest batch size that fits, and return it with the evidence.
+
+    Weights, gradients, optimizer state and random generators are left as they were, also after an error. The
+    device's peak memory statistics are reset.
+
+    Args:
+        model: The model, on its device and already wrapped or compiled.
+        loader: A `DataLoader` of any batch size, or a list of batches. It is never iterated itself.
+        step: `step(batch)`, given the batch as the loader yields it. If it returns a loss and has not run backward,
+            autobatch runs backward and the update. Otherwise it is the whole step.
+        loss_fn: `loss_fn(output, target)`, for `(input, target)` batches. With neither this nor `step`, the call is
+            inferred from the batch.
+        optimizer: One or several. With none, room is left for AdamW.
+        mode: `"eval"` runs with no gradients and no optimizer.
+        memory_limit: Bytes, an amount such as `"10GiB"`, or a share of the device such as `0.8`. It bounds all that
+            this process's tensors hold there. The default is what the device can give now.
+        headroom: The share of the limit left unused.
+        start: Skip the forecast, and try this size first, then smaller ones.
+        min_batch_size: The smallest size that is run or returned.
+        max_batch_size: The largest.
+        multiple_of: Every size that is run or returned is a multiple of this.
+        lengths: Each sample's length, which spares the scan for the costliest samples.
+        scan_seconds: How long that scan may take.
+        progress: Whether to show progress. By default, only on a terminal.
+
+    Raises:
+        NothingFitsError: The smallest size does not fit.
+    """
+    settings = SearchSettings.checked(
+        mode=mode,
+        memory_limit=memory_limit,
+        headroom=headroom,
+        start=start,
+        min_batch_size=min_batch_size,
+        max_batch_size=max_batch_size,
+        multiple_of=multiple_of,
+        scan_seconds=scan_seconds,
+        progress=progress,
+    )
+    wrapped = WrappedModel(model)
+    workload = Workload(
+        model,
+        wrapped.device(),
+        step=step,
+        loss_fn=loss_fn,
+        optimizers=as_optimizers(optimizer),
+        is_training=mode == "train",
+    )
+    return search(wrapped, loader, workload, settings, None if lengths is None else checked_lengths(lengths))
+
+
+def _size_only(full: Callable[Arguments, Report]) -> Callable[Arguments, int]:
+    def find_batch_size(*args: Arguments.args, **kwargs: Arguments.kwargs) -> int:
+        """The largest batch size that fits. It takes the arguments of `tune`, which also gives the evidence."""
+        return full(*args, **kwargs).batch_size
+
+    find_batch_size.__qualname__ = find_batch_size.__name__
+    vars(find_batch_size)["__signature__"] = inspect.signature(full).replace(return_annotation="int")
+    return find_batch_size
+
+
+find_batch_size = _size_only(tune)

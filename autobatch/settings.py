@@ -1,0 +1,67 @@
+"""The options of the search and the guard, validated before anything runs."""
+
+from __future__ import annotations
+
+import operator
+from typing import Annotated, Any, Literal, TypeVar
+
+from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, PlainValidator, ValidationError, model_validator
+
+from autobatch.errors import InvalidArgumentError
+from autobatch.units import MemoryLimit, parse_memory_limit
+
+
+def _plain_int(value: Any) -> Any:
+    """Let NumPy's integers through, but neither booleans nor floats."""
+    return operator.index(value) if hasattr(value, "__index__") and not isinstance(value, bool) else value
+
+
+Count = Annotated[int, BeforeValidator(_plain_int), Field(ge=1)]
+Limit = Annotated[MemoryLimit, PlainValidator(parse_memory_limit)]
+_Settings = TypeVar("_Settings", bound="Settings")
+
+
+class Settings(BaseModel):
+    model_config = ConfigDict(frozen=True, strict=True, extra="forbid")
+
+    @classmethod
+    def checked(cls: type[_Settings], **values: object) -> _Settings:
+        try:
+            return cls.model_validate(values)
+        except ValidationError as invalid:
+            problems = [
+                str(error["ctx"]["error"])
+                if error["type"] == "value_error"
+                else f"{error['loc'][0]}={error['input']!r}: {error['msg']}."
+                for error in invalid.errors()
+            ]
+            raise InvalidArgumentError(" ".join(problems)) from None
+
+
+class SearchSettings(Settings):
+    mode: Literal["train", "eval"] = "train"
+    memory_limit: Limit | None = None
+    headroom: float = Field(default=0.05, ge=0, lt=1)
+    start: Count | None = None
+    min_batch_size: Count = 1
+    max_batch_size: Count | None = None
+    multiple_of: Count = 1
+    scan_seconds: float = Field(default=10, ge=0)
+    progress: bool | None = None
+
+    @property
+    def smallest_batch_size(self) -> int:
+        return self.round_down(self.min_batch_size + self.multiple_of - 1)
+
+    def round_down(self, batch_size: float) -> int:
+        return int(batch_size) // self.multiple_of * self.multiple_of
+
+    @model_validator(mode="after")
+    def _leave_a_size(self) -> SearchSettings:
+        for name, bound in (("max_batch_size", self.max_batch_size), ("start", self.start)):
+            if bound is not None and bound < self.smallest_batch_size:
+                raise ValueError(
+                    f"{name}={bound} is below {self.smallest_batch_size}, the smallest size that "
+                    f"min_batch_size={self.min_batch_size} and multiple_of={self.multiple_of} allow."
+                )
+        return self

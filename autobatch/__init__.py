@@ -5,9 +5,11 @@ from autobatch.errors import (
     AutobatchError,
     InvalidArgumentError,
     NothingFitsError,
+    RankFailedError,
     UnsupportedError,
     UpdateInterruptedError,
 )
+from autobatch.guard.decorators import custom_step, infer_step, train_step
 from autobatch.recovery.cleanup import reshard_and_cleanup
 from autobatch.recovery.oom import is_oom, register_oom_pattern
 from autobatch.report import Report
@@ -17,13 +19,17 @@ __all__ = [
     "AutobatchError",
     "InvalidArgumentError",
     "NothingFitsError",
+    "RankFailedError",
     "Report",
     "UnsupportedError",
     "UpdateInterruptedError",
+    "custom_step",
     "find_batch_size",
+    "infer_step",
     "is_oom",
     "register_oom_pattern",
     "reshard_and_cleanup",
     "resize_loader",
+    "train_step",
     "tune",
 ]

@@ -25,6 +25,7 @@ _LIMITS = {
     "default_ceiling": "the default ceiling for a stream",
     "max_batch_size": "max_batch_size",
     "start": "start",
+    "other_rank": "another rank",
 }
 _PARTS = {
     "parameters_bytes": "parameters",
@@ -42,7 +43,8 @@ def describe(report: Report) -> str:
     sections = [
         [
             f"{answer} on {report.device}, limited by {_LIMITS.get(report.limited_by, report.limited_by)}",
-            f"Limit {format_bytes(report.limit_bytes)}, less {report.headroom:.0%} headroom",
+            f"Limit {format_bytes(report.limit_bytes)}, less {report.headroom:.0%} headroom"
+            + ("" if report.tightest_rank is None else f"; the tightest rank is {report.tightest_rank}"),
         ],
         _trial_table(report.trials),
         describe_breakdown(report.breakdown, report.batch_size),

@@ -54,6 +54,7 @@ class Report(_Record):
     total_bytes: int | None = None
     headroom: float = 0.0
     device: str = "cpu"
+    tightest_rank: int | None = None
     breakdown: Breakdown = Breakdown()
     notes: list[str] = []
     curves: list[Curve] = []

@@ -38,6 +38,12 @@ class Settings(BaseModel):
             raise InvalidArgumentError(" ".join(problems)) from None
 
 
+class GuardSettings(Settings):
+    min_micro_batch_size: Count = 1
+    on_unfit: Literal["raise", "skip"] = "raise"
+    memory_limit: Limit | None = None
+
+
 class SearchSettings(Settings):
     mode: Literal["train", "eval"] = "train"
     memory_limit: Limit | None = None

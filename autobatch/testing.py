@@ -76,7 +76,7 @@ def inject_oom(
     after: int = 0,
     times: int | None = None,
 ) -> Iterator[Fault]:
-    """Make `module` raise `torch.OutOfMemoryError`.
+    """Make `module` raise `torch.OutOfMemoryError`. Enter it before a compiled model's first call, or it is ignored.
 
     Args:
         phase: Raise before the module's forward pass, or before its backward pass.

@@ -169,3 +169,19 @@ def language_model(name, length, device="cpu", **config):
     with torch.device(device):
         model = kind.from_config(transformers.AutoConfig.for_model(name, **config))
     return Workload(model.train(), Tokens(length), loss_fn=None)
+
+
+def _on_gpu(*layers):
+    return Workload(nn.Sequential(*layers).cuda(), Images(32))
+
+
+# For each: how to build it, and the size of the card that it is meant for.
+ON_GPU = {
+    "gpt2": (lambda: language_model("gpt2", 256, "cuda", n_layer=2), 16 * 1024 * MiB),
+    "opt": (lambda: language_model("opt", 128, "cuda", num_hidden_layers=2), 16 * 1024 * MiB),
+    "conv": (lambda: _on_gpu(nn.Conv2d(3, 256, 3), Bottleneck(256), nn.Flatten(), nn.LazyLinear(10)), 4096 * MiB),
+    "heavy-mlp": (
+        lambda: _on_gpu(nn.Flatten(), *(nn.Sequential(nn.Linear(3072, 3072), nn.ReLU()) for _ in range(8))),
+        5120 * MiB,
+    ),
+}

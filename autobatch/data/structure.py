@@ -59,8 +59,13 @@ def rebuild(node: Any, entries: dict[Any, Any]) -> Any:
     return rebuilt
 
 
+def _is_plain_list(node: Any) -> bool:
+    """A list of words or token ids, which is too long to visit at every step."""
+    return type(node) is list and len(node) > 8 and type(node[0]) is type(node[-1]) in (str, int, float)
+
+
 def leaves(node: Any, path: Path = ()) -> Iterator[tuple[Path, Any]]:
-    if (entries := children(node)) is None:
+    if _is_plain_list(node) or (entries := children(node)) is None:
         yield path, node
     else:
         for key, child in entries.items():
@@ -72,6 +77,9 @@ def tensors_in(node: Any) -> list[Tensor]:
 
 
 def map_leaves(function: Callable[[Any], Any], node: Any) -> Any:
+    """A copy of every container, with `function` applied to what they hold."""
+    if _is_plain_list(node):
+        return list(node)
     if (entries := children(node)) is None:
         return function(node)
     return rebuild(node, {key: map_leaves(function, child) for key, child in entries.items()})

@@ -12,7 +12,7 @@ from autobatch.memory.device import DeviceMemory
 
 def memory_of(device: torch.device) -> DeviceMemory:
     if device.type == "cpu":
-        return CpuMemory(device)
+        return CpuMemory()
     if device.type == "cuda":  # ROCm too
         return CudaMemory(device)
     return AcceleratorMemory(device)

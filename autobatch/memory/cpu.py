@@ -20,7 +20,7 @@ _BALLAST_STEP = 0.002
 class CpuMemory(DeviceMemory):
     fragments = False
 
-    def __init__(self, device: torch.device) -> None:
+    def __init__(self) -> None:
         super().__init__(torch.device("cpu"))
         self._in_use_bytes: int | None = None
         self._limit_bytes: int | None = None

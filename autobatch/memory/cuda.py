@@ -54,7 +54,8 @@ class CudaMemory(DeviceMemory):
         total = torch.cuda.get_device_properties(self.device).total_memory
         try:
             torch.cuda.set_per_process_memory_fraction(min(fraction, budget_bytes / total), self.device)
-            if torch.cuda.memory_reserved(self.device) > budget_bytes:  # the cap is tested only when the pool grows
+            # The cap is tested only when the pool grows.
+            if self._stats()["reserved_bytes"]["all"]["current"] > budget_bytes:
                 self.empty_cache()
             yield
         finally:

@@ -74,6 +74,9 @@ class Ddp(Wrapper):
     def process_groups(self) -> list[Any]:
         return [self.root.process_group]
 
+    def ranks_spanned(self) -> int:
+        return int(self.root.process_group.size())
+
     def stateful_helpers(self) -> list[object]:
         return [state for _, state in self.root._comm_hooks]
 

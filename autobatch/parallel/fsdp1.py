@@ -66,6 +66,10 @@ class Fsdp1(Wrapper):
         groups = (getattr(state, name, None) for state in self._states for name in ("process_group", "_inter_node_pg"))
         return [group for group in groups if group is not None]
 
+    def ranks_spanned(self) -> int:
+        replicas = getattr(self.root, "_inter_node_pg", None)
+        return int(self.root.process_group.size() * (replicas.size() if replicas is not None else 1))
+
     def compute_device(self) -> torch.device:
         device: torch.device = self.root.compute_device
         return device
@@ -77,10 +81,10 @@ class Fsdp1(Wrapper):
         return (_gathered_bytes(own) if own else 0) + sum(units if keeps_all else units[-2:])
 
     def deferred_sync(self) -> AbstractContextManager[object]:
+        if any(handle._offload_params for handle in self._handles):
+            return self.root.no_sync()  # otherwise each piece's gradient would overwrite the last one's on the host
         # Under no_sync a sharded unit keeps its whole gradient, and a mixed-precision one sums in low precision.
-        costs = any(
-            h.uses_sharded_strategy or h._uses_param_mixed_precision or h._offload_params for h in self._handles
-        )
+        costs = any(handle.uses_sharded_strategy or handle._uses_param_mixed_precision for handle in self._handles)
         return nullcontext() if costs or not self.root._is_root else self.root.no_sync()
 
 

@@ -60,13 +60,12 @@ class Fsdp2(Wrapper):
                 if hasattr(parameter, "_unsharded_param"):
                     yield parameter._unsharded_param, "grad"
 
-    def sharded_parameters(self) -> list[torch.Tensor]:
-        """What the optimizer updates. After a forward pass with no backward, the modules hold gathered ones."""
-        return [parameter.sharded_param for group in self._groups for parameter in group.fsdp_params]
-
     def process_groups(self) -> list[Any]:
         meshes = {id(group.mesh_info.mesh): group.mesh_info.mesh for group in self._groups}
         return [process_group for mesh in meshes.values() for process_group in mesh.get_all_groups()]
+
+    def ranks_spanned(self) -> int:
+        return int(max((group.mesh_info.mesh.size() for group in self._groups), default=1))
 
     def compute_device(self) -> torch.device:
         device: torch.device = self._states[0]._device

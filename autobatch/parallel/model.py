@@ -5,11 +5,12 @@ from __future__ import annotations
 import sys
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
+from typing import Any
 
 import torch
 from torch import Tensor, nn
 
-from autobatch.errors import InvalidArgumentError
+from autobatch.errors import InvalidArgumentError, UnsupportedError
 from autobatch.parallel.ddp import Ddp
 from autobatch.parallel.wrapper import Slot, Wrapper
 
@@ -57,6 +58,23 @@ class WrappedModel:
         for parameter in self.module.parameters():
             if parameter.is_leaf:
                 parameter.grad = None
+
+    def process_groups(self) -> list[Any]:
+        return list({id(group): group for wrapper in self.wrappers for group in wrapper.process_groups()}.values())
+
+    def check_parallelism(self) -> None:
+        """Refuse anything but data parallelism: pieces and trials assume that each rank has rows of its own."""
+        managed = {id(p) for wrapper in self.wrappers if wrapper.shards_parameters for p in wrapper.root.parameters()}
+        ranks_spanned = max((wrapper.ranks_spanned() for wrapper in self.wrappers), default=None)
+        for name, parameter in self.module.named_parameters():
+            mesh = getattr(parameter, "device_mesh", None)
+            if mesh is not None and mesh.size() > (ranks_spanned or 1 if id(parameter) in managed else 1):
+                raise UnsupportedError(f"autobatch does not support tensor parallelism, which splits {name}.")
+        if ranks_spanned not in (None, world_size := torch.distributed.get_world_size() if self.wrappers else 1):
+            raise UnsupportedError(
+                f"The model is data parallel over {ranks_spanned} of {world_size} ranks. autobatch does not support "
+                "tensor parallelism, pipeline parallelism or separate jobs in one process group."
+            )
 
     def gradient_slots(self) -> list[Slot]:
         return [slot for wrapper in self.wrappers for slot in wrapper.gradient_slots()]

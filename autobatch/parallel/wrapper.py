@@ -18,7 +18,6 @@ Slot = tuple[Any, str]
 class Wrapper(ABC):
     """One root of DDP, FSDP1 or FSDP2. Making one changes nothing and raises if it could not be reset in full."""
 
-    # Whether a forward pass communicates, so that all ranks must run the same number of them.
     shards_parameters = True
 
     def __init__(self, root: Any) -> None:
@@ -34,6 +33,10 @@ class Wrapper(ABC):
 
     @abstractmethod
     def process_groups(self) -> list[Any]: ...
+
+    @abstractmethod
+    def ranks_spanned(self) -> int:
+        """How many ranks share the data between them."""
 
     def initialize(self) -> None:  # noqa: B027
         """Do now the set-up that the first forward pass would do."""

@@ -12,15 +12,15 @@ import torch
 
 
 @contextmanager
-def on_backward(callback: Callable[[], None]) -> Iterator[None]:
-    """Call `callback` before each `backward()` on this thread. Parameter hooks would miss FSDP's, and frozen models."""
+def on_backward(callback: Callable[[Any], None]) -> Iterator[None]:
+    """Call `callback(tensors)` before each `backward()` on this thread. Parameter hooks would miss FSDP's."""
     original, thread = torch.autograd.backward, threading.get_ident()
 
     @functools.wraps(original)
-    def backward(*args: Any, **kwargs: Any) -> None:
+    def backward(tensors: Any, *args: Any, **kwargs: Any) -> None:
         if threading.get_ident() == thread:
-            callback()
-        original(*args, **kwargs)
+            callback(tensors)
+        original(tensors, *args, **kwargs)
 
     torch.autograd.backward = backward
     try:

@@ -28,14 +28,21 @@ def reshard_and_cleanup(model: nn.Module, optimizer: Optimizer | Iterable[Optimi
 
 
 def clean_up(model: WrappedModel, other_parameters: Iterable[Tensor], memory: DeviceMemory) -> None:
-    for parameter in other_parameters:
-        parameter.grad = None
+    memory.synchronize()
+    make_room(other_parameters, memory)  # before the reset, because DDP's new buckets need it
+    with torch.inference_mode(False):  # or those buckets could never be trained with
+        model.reset()
+    memory.empty_cache()
+
+
+def make_room(parameters: Iterable[Tensor], memory: DeviceMemory) -> None:
+    """The part of cleaning up that is safe while collectives are still under way."""
+    for parameter in parameters:
+        if parameter.is_leaf:
+            parameter.grad = None
     _flush_autograd_queue()
     torch.clear_autocast_cache()
-    memory.release()  # before the reset as well, because DDP's new buckets need room
-    model.reset()
-    memory.empty_cache()
-    memory.synchronize()
+    memory.release()
 
 
 def _flush_autograd_queue() -> None:

@@ -30,7 +30,7 @@ def _any_of(*patterns: str) -> re.Pattern[str]:
 _RULES = {
     Cause.DEVICE_LOST: _any_of(
         "illegal memory access|illegal instruction|misaligned address|invalid program counter",
-        "device-side assert|unspecified launch failure|ERROR_DEVICE_LOST",
+        "device-side assert triggered|unspecified launch failure|ERROR_DEVICE_LOST",
         r"!handles_\.at\(i\) INTERNAL ASSERT",
         r"NCCL error|NCCL communicator|Cuda failure|Failed to CUDA calloc|Watchdog caught",
     ),

@@ -17,7 +17,7 @@ from torch.optim.lr_scheduler import LRScheduler
 
 from autobatch.recovery.randomness import is_generator
 
-_DEPTH = 6
+_DEPTH = 8
 # A longer container is data, not a collection of models.
 _MOST_ITEMS = 256
 _MOST_OBJECTS = 100_000

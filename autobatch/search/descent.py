@@ -5,6 +5,7 @@ from __future__ import annotations
 import logging
 from dataclasses import replace
 
+from autobatch.errors import UpdateInterruptedError
 from autobatch.forecast import Curve, Forecast
 from autobatch.memory import host
 from autobatch.recovery.failure import Failure
@@ -27,7 +28,6 @@ class Descent:
         self.runner, self.settings = runner, settings
         self.measurements: list[Measurement] = []
         self.trials: list[Trial] = []
-        self.failures: dict[int, Failure] = {}
         self._memory, self._display = runner.memory, display
         source = runner.source
         self.ceilings = {"data" if source.is_count_known else "default_ceiling": source.count}
@@ -50,7 +50,7 @@ class Descent:
 
     def run(self) -> int:
         """The size found, or 0."""
-        while retry(self._try_next, when=self._may_be_too_large, recover=self._record_failure):
+        while retry(self._try_next, when=self.may_be_too_large, recover=self._record_failure):
             self.runner.rewind(after_failure=False)
             self._record(None)
         return self.controller.answer
@@ -58,10 +58,13 @@ class Descent:
     def _try_next(self) -> bool:
         if (request := self._next_request()) is None:
             return False
+        self.try_size(request)
+        return True
+
+    def try_size(self, request: Request) -> None:
         self._display.trying(request.batch_size, len(self.trials), is_probe=request.is_probe)
         self.measurements.append(Measurement(request))
         self.runner.run(self.measurements[-1], self.controller.budget_bytes)
-        return True
 
     def _next_request(self) -> Request | None:
         """The controller's choice, made again if the memory that it is forecast to need turns out not to be there."""
@@ -73,9 +76,11 @@ class Descent:
         controller.limit_bytes = self._within_users_limit(self._memory.tested_limit_bytes(wanted))
         return request if controller.limit_bytes == limit else controller.next_request()
 
-    def _may_be_too_large(self, error: BaseException) -> bool:
+    def may_be_too_large(self, error: BaseException) -> bool:
         if len(self.measurements) == len(self.trials):  # not from a trial
             return False
+        if isinstance(error, UpdateInterruptedError):  # from a custom_step, and the snapshot undoes it
+            return True
         cause, batch_size = cause_of(error), self.measurements[-1].request.batch_size
         if cause is Cause.DEVICE_LOST:
             passed = max((trial.batch_size for trial in self.trials if trial.fits), default=None)
@@ -99,23 +104,28 @@ class Descent:
             limit = self._within_users_limit(self._memory.limit_bytes())
             outcome = Outcome(request, fits, limit, usage.tensor_peak_bytes, trace=usage.trace)
         else:
-            self.failures[request.batch_size] = failure
             outcome = self._failed_outcome(request, usage.tensor_peak_bytes, failure)
         measurement.usage = replace(usage, trace=None)
         self.controller.record(outcome)
+        self.log_trial(fits=outcome.fits, error=failure.message if failure else None)
+        self._bound_by_host()
+
+    def log_trial(self, *, fits: bool, error: str | None = None) -> None:
+        """Add the last measurement to the report."""
+        measurement = self.measurements[-1]
+        (batch_size, is_probe), peak_bytes = measurement.request, measurement.usage.peak_bytes
         self.trials.append(
             Trial(
-                batch_size=request.batch_size,
-                fits=outcome.fits,
-                peak_bytes=usage.peak_bytes,
+                batch_size=batch_size,
+                fits=fits,
+                peak_bytes=peak_bytes,
                 seconds=measurement.seconds,
-                is_probe=request.is_probe,
-                error=failure and failure.message,
+                is_probe=is_probe,
+                error=error,
             )
         )
-        self._bound_by_host()
-        verdict = "fits" if outcome.fits else "does not fit"
-        logger.debug("Batch size %d %s; its peak was %s.", request.batch_size, verdict, format_bytes(usage.peak_bytes))
+        verdict = "fits" if fits else "does not fit"
+        logger.debug("Batch size %d %s; its peak was %s.", batch_size, verdict, format_bytes(peak_bytes))
 
     def _failed_outcome(self, request: Request, held_bytes: int | None, failure: Failure) -> Outcome:
         if failure.requested_bytes is None or held_bytes is None:

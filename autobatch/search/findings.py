@@ -28,19 +28,19 @@ def report_of(descent: Descent, batch_size: int) -> Report:
     )
 
 
-def nothing_fits(descent: Descent, report: Report) -> NothingFitsError:
-    smallest = min(descent.trials, key=lambda trial: trial.batch_size)
-    errors = [trial.error for trial in sorted(descent.trials, key=lambda trial: trial.batch_size) if trial.error]
-    if smallest.error:
-        cause = "It raised: " + "\nA larger size raised: ".join(dict.fromkeys(errors[:2]))
+def nothing_fits(report: Report) -> NothingFitsError:
+    trials = sorted(report.trials, key=lambda trial: (trial.batch_size, trial.fits))
+    where = "" if report.tightest_rank is None else f" on rank {report.tightest_rank}"
+    if report.limited_by == "other_rank":
+        finding = f"Not even the smallest batch fits in the memory{where}, whose own error has the figures."
     else:
-        cause = f"Its peak was {format_bytes(smallest.peak_bytes)}."
-    return NothingFitsError(
-        f"Not even a batch of {smallest.batch_size} fits in {format_bytes(descent.controller.budget_bytes)}. {cause}\n"
-        "Raise memory_limit, lower min_batch_size or headroom, or make the model or its samples smaller.\n\n"
-        f"{report}",
-        report,
-    )
+        budget = None if report.limit_bytes is None else report.limit_bytes * (1 - report.headroom)
+        errors = list(dict.fromkeys(trial.error for trial in trials if trial.error))[:2]
+        cause = f"Its peak was {format_bytes(trials[0].peak_bytes)}."
+        cause = "It raised: " + "\nA larger size raised: ".join(errors) if trials[0].error else cause
+        finding = f"Not even a batch of {trials[0].batch_size} fits in {format_bytes(budget)}{where}. {cause}"
+    remedy = "Raise memory_limit, lower min_batch_size or headroom, or make the model or its samples smaller."
+    return NothingFitsError(f"{finding}\n{remedy}\n\n{report}", report)
 
 
 def _usage_at(descent: Descent, batch_size: int) -> Usage:

@@ -3,8 +3,8 @@
 from __future__ import annotations
 
 import logging
-from collections.abc import Iterator, Sequence
-from contextlib import closing, contextmanager
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import ExitStack, closing, contextmanager, nullcontext, suppress
 from typing import Any
 
 import torch
@@ -15,10 +15,12 @@ from autobatch.errors import InvalidArgumentError
 from autobatch.memory.backends import memory_of
 from autobatch.memory.device import DeviceMemory
 from autobatch.parallel.model import WrappedModel
+from autobatch.parallel.ranks import OneRank, current_ranks
 from autobatch.recovery.cleanup import clean_up
 from autobatch.recovery.oom import Cause, cause_of
 from autobatch.recovery.snapshot import Snapshot
 from autobatch.report import Report
+from autobatch.search.agreement import Agreement, warm_up
 from autobatch.search.descent import Descent
 from autobatch.search.findings import nothing_fits, report_of
 from autobatch.search.progress import display
@@ -32,14 +34,21 @@ logger = logging.getLogger("autobatch")
 def search(
     model: WrappedModel, loader: Any, workload: Workload, settings: SearchSettings, lengths: Sequence[int] | None
 ) -> Report:
-    memory = memory_of(model.device())
-    model.initialize()
-    with (
-        torch.inference_mode(False),
-        display(settings.progress) as shown,
-        closing(Snapshot(model, memory.device, [*workload.optimizers, workload.step, loader])) as snapshot,
-        _restored(model, memory, snapshot),
-    ):
+    """Collective, if there is a process group."""
+    model.check_parallelism()
+    memory, ranks = memory_of(model.device()), current_ranks()
+    with ExitStack() as stack:
+        stack.enter_context(torch.inference_mode(False))
+        stack.enter_context(_told_to_peers(ranks, model, memory))
+        shown = stack.enter_context(display(settings.progress if ranks.rank == 0 else False))
+        model.initialize()
+        if ranks.world_size > 1:
+            warm_up(model, memory.device)
+        snapshot = stack.enter_context(
+            closing(Snapshot(model, memory.device, [*workload.optimizers, workload.step, loader]))
+        )
+        stack.enter_context(_restored(model, memory, snapshot))
+        stack.enter_context(_told_to_peers(ranks, model, memory))  # again: peers must be stopped before the reset
         source = source_of(loader, ScanOptions(settings.scan_seconds, lengths, shown.scanning))
         if source.count < settings.smallest_batch_size:
             raise InvalidArgumentError(
@@ -50,12 +59,33 @@ def search(
         runner = TrialRunner(model, memory, workload, source, snapshot)
         runner.rewind(after_failure=False)
         descent = Descent(runner, settings, shown)
-        report = report_of(descent, descent.run())
-        if not report.batch_size:
-            raise nothing_fits(descent, report)
+        report = _agreed_report(descent, ranks)
         shown.finished(report.batch_size)
+    if not report.batch_size:
+        raise nothing_fits(report)
     logger.info("Batch size %d, limited by %s.", report.batch_size, report.limited_by)
     return report
+
+
+def _agreed_report(descent: Descent, ranks: OneRank) -> Report:
+    with ranks.alone():
+        own_batch_size = descent.run()
+    if ranks.world_size == 1:
+        return report_of(descent, own_batch_size)
+    agreement = Agreement(descent, ranks, own_batch_size)
+    report = report_of(descent, agreement.confirm())
+    is_tightest = agreement.tightest_rank == ranks.rank or own_batch_size == report.batch_size
+    limited_by = report.limited_by if is_tightest else "other_rank"
+    return report.model_copy(update={"tightest_rank": agreement.tightest_rank, "limited_by": limited_by})
+
+
+@contextmanager
+def _told_to_peers(ranks: OneRank, model: WrappedModel, memory: DeviceMemory) -> Iterator[None]:
+    try:
+        yield
+    except BaseException as error:
+        ranks.abandon(error, memory.device, model.process_groups())
+        raise
 
 
 @contextmanager
@@ -65,22 +95,22 @@ def _restored(model: WrappedModel, memory: DeviceMemory, snapshot: Snapshot) -> 
         snapshot.restore_gradients()
         memory.rewind()
 
-    hook = register_optimizer_step_pre_hook(lambda optimizer, *_: snapshot.adopt(optimizer))
+    def recover_and_put_back() -> None:
+        clean_up(model, snapshot.parameters(), memory)
+        put_back()
+
     try:
-        yield
+        with register_optimizer_step_pre_hook(lambda optimizer, *_: snapshot.adopt(optimizer)):
+            yield
     except BaseException as error:
-        hook.remove()
-        try:
-            _despite_interrupts(lambda: (clean_up(model, snapshot.parameters(), memory), put_back()))
-        except Exception:
-            if cause_of(error) is not Cause.DEVICE_LOST:  # then nothing can be restored, and the cause must show
-                raise
+        # On a lost device nothing can be restored, and the error that says so must show.
+        with suppress(Exception) if cause_of(error) is Cause.DEVICE_LOST else nullcontext():
+            _despite_interrupts(recover_and_put_back)
         raise
-    hook.remove()
-    _despite_interrupts(lambda: (model.reset(), put_back()))
+    _despite_interrupts(put_back)
 
 
-def _despite_interrupts(restore: Any) -> None:
+def _despite_interrupts(restore: Callable[[], object]) -> None:
     """Finish restoring before Ctrl-C takes effect: half-restored weights would look like any others."""
     try:
         restore()

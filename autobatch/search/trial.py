@@ -2,10 +2,8 @@
 
 from __future__ import annotations
 
-import sys
 import time
-from collections.abc import Iterator
-from contextlib import ExitStack, contextmanager
+from contextlib import ExitStack
 from dataclasses import dataclass, field
 
 import torch
@@ -16,6 +14,7 @@ from autobatch.memory.device import DeviceMemory, Usage
 from autobatch.memory.storages import bytes_of, local_bytes
 from autobatch.parallel.model import WrappedModel
 from autobatch.recovery.cleanup import clean_up
+from autobatch.recovery.compilation import uncompiled
 from autobatch.recovery.snapshot import Snapshot
 from autobatch.search.controller import Request
 from autobatch.search.workload import Workload
@@ -44,7 +43,8 @@ class TrialRunner:
         began = time.perf_counter()
         try:
             with ExitStack() as stack:
-                stack.enter_context(_uncompiled(is_probe))
+                if is_probe:
+                    stack.enter_context(uncompiled())
                 stack.enter_context(self.memory.capped(budget_bytes))
                 measurement.usage = stack.enter_context(self.memory.measure(trace=is_probe))
                 self._steps(batch_size, steps)
@@ -79,13 +79,3 @@ class TrialRunner:
             self.model.reset()
         self.snapshot.restore()
         self.memory.rewind()
-
-
-@contextmanager
-def _uncompiled(wanted: bool) -> Iterator[None]:
-    """Probes run eagerly: each new size would cost a compilation, and count against torch's limit on those."""
-    if wanted and "torch._dynamo" in sys.modules:
-        with torch.compiler.set_stance("force_eager"):
-            yield
-    else:
-        yield

@@ -53,12 +53,16 @@ class Workload:
             self._model.train()
 
     def run(self, batch: Any) -> None:
-        if not self.is_training:
-            with torch.no_grad():
+        run_unsplit = getattr(self.step, "_run_unsplit", None)  # a decorated step, which must not recover by itself
+        with torch.set_grad_enabled(self.is_training):
+            if run_unsplit is not None:
+                needs_update = run_unsplit(batch) and self.is_training
+            elif self.is_training:
+                needs_update = self._backward(batch) is not None
+            else:
                 self.step(batch)
-            return
-        with torch.enable_grad():
-            if self._backward(batch) is not None:
+                needs_update = False
+            if needs_update:
                 self._update(batch)
         torch.clear_autocast_cache()
 
@@ -86,7 +90,7 @@ class Workload:
             return None
         return loss.detach()
 
-    def _note_backward(self) -> None:
+    def _note_backward(self, _: object = None) -> None:
         self._runs_own_backward = True
 
     def _update(self, batch: Any) -> None:

@@ -1,0 +1,1 @@
+"""Keeping a step alive during training."""

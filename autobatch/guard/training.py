@@ -1,0 +1,142 @@
+"""The work of `train_step`: weighted micro-batches that add up to the whole batch's gradient, then one update."""
+
+from __future__ import annotations
+
+import logging
+from collections.abc import Iterator
+from contextlib import contextmanager, nullcontext
+from typing import Any, NoReturn
+
+import torch
+from torch import Tensor, nn
+
+from autobatch.data.structure import map_leaves, tensors_in
+from autobatch.errors import InvalidArgumentError, UnsupportedError
+from autobatch.guard.graphs import leaves_behind, silence
+from autobatch.guard.update import Update
+from autobatch.guard.weights import Weighing
+from autobatch.guard.work import Attempt, Call, Work, detached, joined
+from autobatch.parallel.model import WrappedModel
+from autobatch.parallel.ranks import OneRank
+from autobatch.recovery.backward import on_backward
+
+logger = logging.getLogger("autobatch")
+
+
+class TrainWork(Work):
+    def __init__(self, model: WrappedModel, weighing: Weighing, update: Update) -> None:
+        self._model, self._weighing, self.update = model, weighing, update
+        self.accumulates = not update.optimizers
+        self._has_inputs_with_gradients = False
+
+    def other_leaves(self, call: Call, batch: Any, ranks: OneRank) -> list[Tensor]:
+        inputs = [tensor for tensor in tensors_in((batch, call.args, call.kwargs)) if tensor.requires_grad]
+        self._has_inputs_with_gradients = bool(inputs)
+        upstream = leaves_behind([tensor for tensor in inputs if tensor.grad_fn is not None])
+        if ranks.world_size > 1 and any(isinstance(leaf, nn.Parameter) for leaf in upstream):
+            raise UnsupportedError(
+                "An input carries a graph through a module that ran before the step. With several ranks, that "
+                "module's backward pass cannot be redone. Run its forward pass inside the decorated function."
+            )
+        return [*upstream, *(tensor for tensor in inputs if tensor.grad_fn is None)]
+
+    def run(self, attempt: Attempt) -> Any:
+        pieces = attempt.pieces
+        is_checked = attempt.is_first or len(pieces) > 1
+        for piece in pieces if is_checked else ():
+            self._weighing.check_batch(piece.batch)
+        shares = self._weighing.shares(pieces) if is_checked else [1.0]
+        boundary = _Boundary() if self._has_inputs_with_gradients else None
+        outputs = []
+        for index, (piece, share) in enumerate(zip(pieces, shares, strict=True)):
+            call, batch = attempt.call, piece.batch
+            if boundary is not None:
+                call, batch = Call(call.function, *boundary.cross((call.args, call.kwargs))), boundary.cross(batch)
+            with self._model.deferred_sync() if index < len(pieces) - 1 else nullcontext(), torch.enable_grad():
+                outputs.append(self._run_piece(call, batch, share, is_first=attempt.is_first, is_checked=is_checked))
+        if boundary is not None:
+            boundary.backward()
+        self.update.prepare(attempt.memory, is_memory_tight=attempt.is_memory_tight)
+        return outputs[0] if len(pieces) == 1 else self.join(outputs, attempt, shares)
+
+    def _run_piece(self, call: Call, batch: Any, share: float, *, is_first: bool, is_checked: bool) -> Any:
+        with self._refusing_own_updates() if is_first else nullcontext():
+            output = call(batch)
+        loss = self.loss_of(output)
+        if is_checked:
+            self._weighing.check_loss(batch, loss)
+        result = detached(output)
+        del output  # extras may hold activations that backward would free
+        if not share:
+            silence([loss])
+        self.backward(loss if share in (0, 1) else loss * share)
+        return result
+
+    def loss_of(self, output: Any) -> Tensor:
+        loss = output[0] if isinstance(output, tuple) and output else output
+        if not isinstance(loss, Tensor) or loss.numel() != 1 or not loss.requires_grad:
+            found = type(loss).__name__
+            if isinstance(loss, Tensor):
+                found = f"a tensor of shape {tuple(loss.shape)}" if loss.requires_grad else "a tensor with no gradient"
+            raise InvalidArgumentError(
+                f"A train_step must return its mean loss, or (loss, extras), but it returned {found}. If it runs its "
+                "own backward pass, use autobatch.custom_step."
+            )
+        return loss
+
+    def backward(self, loss: Tensor) -> None:
+        self.update.scale(loss).backward()
+
+    def join(self, outputs: list[Any], attempt: Attempt, shares: list[float]) -> Any:
+        if not isinstance(outputs[0], tuple):
+            return _weighted_sum(outputs, shares)
+        means = [share / sum(shares) for share in shares]
+        extras = (joined(list(column), attempt.pieces, means) for column in list(zip(*outputs, strict=True))[1:])
+        return _weighted_sum([output[0] for output in outputs], shares), *extras
+
+    def finish(self) -> None:
+        self.update.apply()
+
+    def finish_trial(self) -> None:
+        self.update.step()
+
+    def on_first_split(self, batch: Any) -> None:
+        logger.info("Pieces are weighted by: %s.", self._weighing.rule_for(batch))
+
+    def unmeasured_bytes(self, device: torch.device) -> int:
+        return self.update.missing_state_bytes(device)
+
+    @contextmanager
+    def _refusing_own_updates(self) -> Iterator[None]:
+        def refuse(_: object) -> NoReturn:
+            raise InvalidArgumentError(
+                "This function runs its own backward pass, which train_step does for it. Return the loss instead, or "
+                "decorate it with autobatch.custom_step."
+            )
+
+        with on_backward(refuse):
+            yield
+
+
+def _weighted_sum(losses: list[Tensor], shares: list[float]) -> Tensor:
+    return torch.stack([loss * share for loss, share in zip(losses, shares, strict=True) if share]).sum(0)
+
+
+class _Boundary:
+    """Stands between the step and inputs that need gradients, so that what lies behind them is traversed once."""
+
+    def __init__(self) -> None:
+        self._stand_ins: dict[int, tuple[Tensor, Tensor]] = {}
+
+    def cross(self, inputs: Any) -> Any:
+        return map_leaves(self._stand_in, inputs)
+
+    def _stand_in(self, leaf: Any) -> Any:
+        if not isinstance(leaf, Tensor) or leaf.grad_fn is None:
+            return leaf
+        return self._stand_ins.setdefault(id(leaf), (leaf, leaf.detach().requires_grad_()))[1]
+
+    def backward(self) -> None:
+        if used := [(leaf, stand_in.grad) for leaf, stand_in in self._stand_ins.values() if stand_in.grad is not None]:
+            # The graph is kept, because the attempt may yet fail.
+            torch.autograd.backward([leaf for leaf, _ in used], [grad for _, grad in used], retain_graph=True)

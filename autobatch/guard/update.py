@@ -1,0 +1,145 @@
+"""The optimizer's update, which cannot be run twice, and all that can be done safely before it."""
+
+from __future__ import annotations
+
+import inspect
+from collections.abc import Iterator
+from typing import Any
+
+import torch
+from pydantic import Field
+from torch import Tensor
+from torch.optim import Optimizer
+
+from autobatch.errors import InvalidArgumentError, UpdateInterruptedError
+from autobatch.memory.device import DeviceMemory
+from autobatch.memory.storages import local_bytes
+from autobatch.parallel.clipping import clip_gradients
+from autobatch.parallel.model import WrappedModel
+from autobatch.recovery.cleanup import parameters_of
+from autobatch.recovery.oom import Cause, cause_of, message_of
+from autobatch.settings import Settings
+
+
+class _Clipping(Settings):
+    clip_grad_norm: float | None = Field(gt=0)
+
+
+class Update:
+    def __init__(
+        self, model: WrappedModel, optimizers: list[Optimizer], scaler: Any, clip_grad_norm: float | None
+    ) -> None:
+        self.optimizers, self._model = optimizers, model
+        self._max_norm = _Clipping.checked(clip_grad_norm=clip_grad_norm).clip_grad_norm
+        if clip_grad_norm is not None and not optimizers:
+            raise InvalidArgumentError("clip_grad_norm needs an optimizer. Without one, clip before your own update.")
+        if scaler is not None and not isinstance(scaler, torch.amp.GradScaler):
+            raise InvalidArgumentError(f"scaler must be a torch.amp.GradScaler, not {type(scaler).__name__}.")
+        for optimizer in map(plain_optimizer, optimizers):
+            closure = inspect.signature(type(optimizer).step).parameters.get("closure")
+            if closure is not None and closure.default is closure.empty:
+                raise InvalidArgumentError(f"{type(optimizer).__name__} needs a closure. Use autobatch.custom_step.")
+        # An optimizer from Accelerate brings its scaler, and steps it too.
+        brought = next((vars(each)["scaler"] for each in optimizers if vars(each).get("scaler") is not None), None)
+        self.scaler, self._steps_scaler = brought or scaler, brought is None and scaler is not None
+        self._is_first = True
+
+    def scale(self, loss: Tensor) -> Tensor:
+        return loss if self.scaler is None else self.scaler.scale(loss)
+
+    def prepare(self, memory: DeviceMemory, *, is_memory_tight: bool) -> None:
+        """Unscale, clip, and make sure that the update's memory is there. A failure here can still be undone."""
+        if not self._is_due():
+            return
+        if self.scaler is not None and self._max_norm is not None:
+            for optimizer in self.optimizers:
+                self.scaler.unscale_(plain_optimizer(optimizer))
+        if self._max_norm is not None:
+            clip_gradients(self._model, parameters_of(self.optimizers), self._max_norm)
+        if self._is_first:
+            memory.empty_cache()  # or new state would land inside the activations' cached blocks, and pin them
+        # A GPU's cache still holds what the last update used, and no other process can take that.
+        if self._is_first or is_memory_tight or not memory.fragments:
+            sizes = [nbytes for optimizer in self.optimizers for nbytes in _least_needed(optimizer, memory.device)]
+            _ = [torch.empty(nbytes, dtype=torch.uint8, device=memory.device) for nbytes in sizes]
+
+    def apply(self) -> None:
+        try:
+            self.step()
+        except Exception as error:
+            raise_if_interrupted(error, self.optimizers)
+            raise
+        self._is_first = self._is_first and not self._is_due()
+
+    def step(self) -> None:
+        if not self.optimizers:
+            return
+        for optimizer in self.optimizers:
+            self.scaler.step(optimizer) if self._steps_scaler else optimizer.step()
+        if self._steps_scaler:
+            self.scaler.update()
+        for optimizer in self.optimizers:
+            optimizer.zero_grad()
+        torch.clear_autocast_cache()  # under the caller's own autocast, casts of the old weights would live on
+
+    def missing_state_bytes(self, device: torch.device) -> int:
+        return sum(
+            _state_copies(optimizer, group) * local_bytes([parameter], device)
+            for optimizer in map(plain_optimizer, self.optimizers)
+            for group in optimizer.param_groups
+            for parameter in group["params"]
+            if parameter.requires_grad and not optimizer.state.get(parameter)
+        )
+
+    def _is_due(self) -> bool:
+        """False inside `accelerator.accumulate`, until its last batch."""
+        states = (vars(optimizer).get("gradient_state") for optimizer in self.optimizers)
+        return bool(self.optimizers) and all(state is None or state.sync_gradients for state in states)
+
+
+def plain_optimizer(optimizer: Optimizer) -> Optimizer:
+    """The torch optimizer inside one of Accelerate's."""
+    inner = vars(optimizer).get("optimizer")
+    return inner if isinstance(inner, Optimizer) else optimizer
+
+
+def raise_if_interrupted(error: BaseException, optimizers: list[Optimizer]) -> None:
+    if cause_of(error) not in (Cause.OUT_OF_MEMORY, Cause.MAYBE_MEMORY, Cause.SIZE_LIMIT):
+        return
+    for optimizer in map(plain_optimizer, optimizers):  # a fused step would use this stale scale next time
+        for name in ("grad_scale", "found_inf"):
+            vars(optimizer).pop(name, None)
+    raise UpdateInterruptedError(
+        "Memory ran out inside the optimizer's update, which may be half applied: reload the last checkpoint. A "
+        f"smaller batch would not help, but fused=True or foreach=False needs less. The error was: {message_of(error)}"
+    ) from error
+
+
+def _state_copies(optimizer: Optimizer, group: dict[str, Any]) -> int:
+    """How many tensors of each parameter's size the optimizer keeps. 0 where that is not known."""
+    optim = torch.optim
+    if type(optimizer) in (optim.Adam, optim.AdamW, optim.NAdam, optim.RAdam, optim.Adamax, optim.Adadelta):
+        return 2 + bool(group.get("amsgrad"))
+    if type(optimizer) in (optim.SGD, optim.RMSprop):
+        return (type(optimizer) is optim.RMSprop) + bool(group["momentum"]) + bool(group.get("centered"))
+    return 0
+
+
+def _least_needed(optimizer: Optimizer, device: torch.device) -> Iterator[int]:
+    """Blocks that the update will certainly hold at once. Asking for more could refuse an update that fits."""
+    optimizer = plain_optimizer(optimizer)
+    temporaries: list[int] = []
+    for group in optimizer.param_groups:
+        updated = [p for p in group["params"] if p.grad is not None and p.device == device and not p.grad.is_sparse]
+        sizes = [p.nbytes if type(p) is torch.nn.Parameter else local_bytes([p]) for p in updated]
+        if copies := _state_copies(optimizer, group):
+            for parameter, nbytes in zip(updated, sizes, strict=True):
+                if not optimizer.state.get(parameter):
+                    yield from [nbytes] * copies
+        if type(optimizer) in (torch.optim.Adam, torch.optim.AdamW) and sizes and not group.get("fused"):
+            is_foreach = group["foreach"] if group["foreach"] is not None else device.type in ("cuda", "xpu")
+            is_uniform = is_foreach and len({parameter.dtype for parameter in updated}) == 1
+            # The square roots of all second moments, or of one along with its quotient and the last parameter's.
+            each = max(([nbytes, nbytes, last] for last, nbytes in zip([0, *sizes], sizes, strict=False)), key=sum)
+            temporaries = max(temporaries, sizes if is_uniform else [max(sizes)] if is_foreach else each, key=sum)
+    yield from temporaries

@@ -1,0 +1,125 @@
+"""Each piece's share of the batch's loss. A wrong share gives a wrong gradient with no error, so the rule is checked."""
+
+from __future__ import annotations
+
+import logging
+import math
+from collections.abc import Callable, Mapping
+from typing import Any, Literal
+
+from torch import Tensor, nn
+
+from autobatch.data.structure import leaves, name_of
+from autobatch.errors import InvalidArgumentError
+from autobatch.guard.graphs import nodes_behind
+from autobatch.guard.pieces import Piece
+from autobatch.parallel.model import unwrapped
+
+Weight = Callable[[Any], float | Tensor] | Literal["rows", "sum"]
+logger = logging.getLogger("autobatch")
+_IGNORED = -100
+_MEAN, _SUM = 1, 2
+_LOSS_DEPTH = 6
+# The causal models that expect labels which are already shifted.
+_UNSHIFTED = frozenset(
+    {"bart", "bigbird_pegasus", "blenderbot", "blenderbot-small", "marian", "mbart", "mvp", "pegasus", "plbart"}
+    | {"prophetnet", "trocr", "whisper", "xlnet"}
+)
+
+
+class Weighing:
+    def __init__(self, model: nn.Module, weight: Weight | None) -> None:
+        if not (weight is None or callable(weight) or weight in ("rows", "sum")):
+            raise InvalidArgumentError(f'weight must be a function of a piece, "rows" or "sum", not {weight!r}.')
+        self._weight = weight
+        self._transformer = _transformer_in(model)
+        self._has_warned = False
+
+    def rule_for(self, batch: Any) -> str:
+        if self._weight is not None:
+            return "weight(piece)" if callable(self._weight) else self._weight
+        if self._transformer is None or not isinstance(batch, Mapping):
+            return "rows"
+        if batch.get("num_items_in_batch") is not None:  # the model then divides by that, not by the piece's own count
+            return "sum"
+        labels = batch.get("labels")
+        if not isinstance(labels, Tensor) or labels.is_floating_point():
+            return "rows"
+        return "counted labels, shifted" if _shifts_labels(self._transformer) else "counted labels"
+
+    def shares(self, pieces: list[Piece]) -> list[float]:
+        """What to multiply each piece's loss by."""
+        rule = self.rule_for(pieces[0].batch)
+        weights = [0.0 if piece.is_padding else self._weigh(piece, rule) for piece in pieces]
+        if not any(weights):  # nothing counts, so the whole batch's loss is whatever its pieces' are
+            weights = [0.0 if piece.is_padding else piece.rows for piece in pieces]
+        return weights if rule == "sum" else [weight / sum(weights) for weight in weights]
+
+    def _weigh(self, piece: Piece, rule: str) -> float:
+        if callable(self._weight):
+            given = self._weight(piece.batch)
+            if not (getattr(given, "ndim", 0) == 0 and hasattr(given, "__float__") and 0 <= float(given) < math.inf):
+                raise InvalidArgumentError(f"weight(piece) must give one finite number, 0 or more, but gave {given!r}.")
+            return float(given)
+        if rule in ("rows", "sum"):
+            return piece.rows if rule == "rows" else 1.0
+        labels = piece.batch.get("shift_labels")
+        if labels is None:
+            labels = piece.batch["labels"][..., 1:] if rule.endswith("shifted") else piece.batch["labels"]
+        return float((labels.cpu() != _IGNORED).sum())
+
+    def check_batch(self, batch: Any) -> None:
+        if self._weight is not None or self.rule_for(batch) != "rows":
+            return
+        for path, leaf in leaves(batch):
+            if isinstance(leaf, Tensor) and _may_be_labels(leaf) and (leaf.cpu() == _IGNORED).any():
+                raise _needs_weight(f"{name_of(path)} contains {_IGNORED}", f"({name_of(path, 'piece')} != -100).sum()")
+
+    def check_loss(self, batch: Any, loss: Tensor) -> None:
+        """Look at the last operators of the loss for signs that it is not the mean that the default rule assumes."""
+        if self._weight is not None or (rule := self.rule_for(batch)) == "sum":
+            return
+        for node in nodes_behind([loss], _LOSS_DEPTH):
+            reduction = getattr(node, "_saved_reduction", None)
+            if reduction == _SUM and node is loss.grad_fn:
+                raise InvalidArgumentError(
+                    'The loss is a sum, but pieces are weighted as for a mean. Pass weight="sum".'
+                )
+            if reduction != _MEAN or rule != "rows" or not node.name().startswith("NllLoss"):
+                continue
+            if node._saved_weight is not None:
+                raise _needs_weight("The loss has class weights", "class_weights[targets].sum()")
+            ignored = node._saved_ignore_index - (2**64 if node._saved_ignore_index >= 2**63 else 0)
+            if (node._saved_target.cpu() == ignored).any():
+                raise _needs_weight(f"The loss ignores targets of {ignored}", f"(targets != {ignored}).sum()")
+        if loss.grad_fn is not None and loss.grad_fn.name() == "SumBackward0" and not self._has_warned:
+            self._has_warned = True
+            logger.warning(
+                "The loss ends in .sum(), but pieces are weighted as for a mean. If it is a sum over the batch, pass "
+                'weight="sum", or a split batch will get too small a gradient. weight="rows" silences this.'
+            )
+
+
+def _may_be_labels(tensor: Tensor) -> bool:
+    return not tensor.is_floating_point() and tensor.element_size() >= 4 and not tensor.is_complex()
+
+
+def _needs_weight(finding: str, denominator: str) -> InvalidArgumentError:
+    return InvalidArgumentError(
+        f"{finding}, so rows do not count equally and a split batch would get a wrong gradient. Give the loss's "
+        f'denominator, such as weight=lambda piece: {denominator}, or weight="rows" if rows do count equally.'
+    )
+
+
+def _transformer_in(model: nn.Module) -> Any:
+    inner: Any = unwrapped(model)
+    if hasattr(type(inner), "get_base_model"):  # PEFT
+        inner = inner.get_base_model()
+    return inner if any(base.__name__ == "PreTrainedModel" for base in type(inner).__mro__) else None
+
+
+def _shifts_labels(model: Any) -> bool:
+    config = model.config
+    if getattr(config, "is_encoder_decoder", False) or config.model_type in _UNSHIFTED:
+        return False
+    return bool(model.can_generate()) and not type(model).__name__.endswith("ForMaskedLM")

@@ -1,0 +1,89 @@
+"""Describing a collective, and issuing one like it, full of zeros, so that the ranks waiting in it can go on."""
+
+from __future__ import annotations
+
+from typing import Any
+
+import torch
+import torch.distributed as dist
+from torch import Tensor
+
+from autobatch.parallel.collectives import Collective
+
+Description = dict[str, Any]
+_METHODS = {
+    "allreduce_": ("allreduce", "AllreduceOptions"),
+    "allreduce_coalesced_": ("allreduce_coalesced", "AllreduceCoalescedOptions"),
+    "reduce_": ("reduce", "ReduceOptions"),
+    "broadcast_": ("broadcast", "BroadcastOptions"),
+    "gather_": ("gather", "GatherOptions"),
+    "scatter_": ("scatter", "ScatterOptions"),
+    "allgather_": ("allgather", "AllgatherOptions"),
+    "_allgather_base_": ("_allgather_base", "AllgatherOptions"),
+    "allgather_into_tensor_coalesced_": ("allgather_into_tensor_coalesced", "AllgatherOptions"),
+    "alltoall_": ("alltoall", "AllToAllOptions"),
+    "alltoall_base_": ("alltoall_base", "AllToAllOptions"),
+    "reduce_scatter_": ("reduce_scatter", "ReduceScatterOptions"),
+    "_reduce_scatter_base_": ("_reduce_scatter_base", "ReduceScatterOptions"),
+    "reduce_scatter_tensor_coalesced_": ("reduce_scatter_tensor_coalesced", "ReduceScatterOptions"),
+}
+
+
+def describe(call: Collective) -> Description:
+    """Plain data, from which any rank of the group can issue the same collective."""
+    reduction = call.argument("reduce_op")
+    return {
+        "name": call.name,
+        "tensors": _shapes(call.tensors),
+        "reduction": None if reduction is None else reduction.op(),
+        "root": call.argument("root_rank"),
+        "is_uneven": bool(call.argument("output_split_sizes") or call.argument("input_split_sizes")),
+    }
+
+
+def _shapes(tensors: Any) -> Any:
+    if isinstance(tensors, Tensor):
+        return {
+            "shape": tensors.shape,
+            "dtype": str(tensors.dtype),
+            "is_cpu": tensors.is_cpu,
+            "is_sparse": tensors.is_sparse,
+        }
+    return [_shapes(item) for item in tensors]
+
+
+def _zeros(shapes: Any, device: torch.device) -> Any:
+    if isinstance(shapes, list):
+        return [_zeros(item, device) for item in shapes]
+    options = {
+        "dtype": getattr(torch, shapes["dtype"].removeprefix("torch.")),
+        "device": "cpu" if shapes["is_cpu"] else device,
+    }
+    if shapes["is_sparse"]:  # an embedding's gradient, which has one sparse dimension
+        indices = torch.empty(1, 0, dtype=torch.int64, device=options["device"])
+        return torch.sparse_coo_tensor(indices, torch.empty(0, *shapes["shape"][1:], **options), shapes["shape"])
+    return torch.zeros(shapes["shape"], **options)
+
+
+def issue_dummy(description: Description, group: Any, device: torch.device) -> None:
+    name = description["name"]
+    if name == "barrier":
+        group.barrier().wait()
+        return
+    if description["is_uneven"]:
+        raise RuntimeError("an all-to-all with uneven splits was under way, and its sizes on this rank are not known")
+    tensors = _zeros(description["tensors"], device)
+    method, options_class = _METHODS[name]
+    options = getattr(torch._C._distributed_c10d, options_class)()
+    if description["reduction"] is not None:
+        reduction = dist.ReduceOp.RedOpType(description["reduction"])
+        options.reduceOp = dist.ReduceOp(dist.ReduceOp.SUM if reduction.name == "PREMUL_SUM" else reduction)
+    if description["root"] is not None:
+        options.rootRank = description["root"]
+    if name in ("gather_", "scatter_"):  # only the root has a tensor for each rank
+        many, one = (0, 1) if name == "gather_" else (1, 0)
+        each = [torch.zeros_like(tensors[one][0]) for _ in range(group.size())]
+        tensors[many] = [each] if group.rank() == description["root"] else []
+    splits: list[list[int]] = [[], []] if name == "alltoall_base_" else []
+    if (work := getattr(group, method)(*tensors, *splits, options)) is not None:
+        work.wait()

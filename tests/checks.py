@@ -1,0 +1,76 @@
+"""Comparisons and small helpers that many tests share."""
+
+import copy
+import logging
+import random
+from contextlib import contextmanager
+
+import numpy
+import torch
+
+
+def oom():
+    return torch.OutOfMemoryError("CUDA out of memory.")
+
+
+def assert_identical(actual, expected):
+    torch.testing.assert_close(actual, expected, rtol=0, atol=0)
+
+
+def assert_within_rounding(actual, expected, share=1e-5):
+    """Each tensor is within a share of the largest value in any of them."""
+    largest = max(float(tensor.abs().max()) for tensor in expected if tensor is not None and tensor.numel())
+    torch.testing.assert_close(actual, expected, rtol=0, atol=share * largest)
+
+
+def local(tensor):
+    return tensor.to_local() if hasattr(tensor, "to_local") else tensor
+
+
+def weights(model):
+    return [local(parameter).detach().clone() for parameter in model.parameters()]
+
+
+def gradients(model):
+    return [None if p.grad is None else local(p.grad).detach().clone() for p in model.parameters()]
+
+
+def seed_everything(seed):
+    random.seed(seed)
+    numpy.random.seed(seed)
+    torch.manual_seed(seed)
+
+
+def state_of(model, *others):
+    """All that a search must leave alone, in a form that `assert_identical` can compare."""
+    return {
+        "model": copy.deepcopy(dict(model.state_dict())),
+        "gradients": gradients(model),
+        "modes": [module.training for module in model.modules()],
+        "others": [_numbers(copy.deepcopy(other.state_dict())) for other in others],
+        "random": [torch.get_rng_state(), hash(random.getstate()), hash(numpy.random.get_state()[1].tobytes())],
+        "numpy position": numpy.random.get_state()[2],
+    }
+
+
+def _numbers(state):
+    if isinstance(state, dict):
+        return {key: _numbers(value) for key, value in state.items()}
+    if isinstance(state, list | tuple):
+        return [_numbers(value) for value in state]
+    return hash(state) if isinstance(state, str) else state
+
+
+@contextmanager
+def logged(level=logging.INFO):
+    """The messages that reach the `autobatch` logger. Unlike caplog, it works in a worker process."""
+    messages, logger, handler = [], logging.getLogger("autobatch"), logging.Handler()
+    handler.emit = lambda record: messages.append(record.getMessage())
+    before = logger.level
+    logger.setLevel(level)
+    logger.addHandler(handler)
+    try:
+        yield messages
+    finally:
+        logger.removeHandler(handler)
+        logger.setLevel(before)

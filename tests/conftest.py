@@ -1,0 +1,56 @@
+"""Tests marked `referee`, `cuda` or `ranks` run in worker processes, so their arguments must be picklable."""
+
+import gc
+import inspect
+
+import pytest
+import torch
+from hypothesis import HealthCheck, settings
+
+from tests.rigs.pool import Pool
+
+settings.register_profile(
+    "seeded", derandomize=True, deadline=None, database=None, suppress_health_check=list(HealthCheck)
+)
+settings.load_profile("seeded")
+torch.set_num_threads(1)
+_TIMEOUT_SECONDS = 280
+_pools = {}
+
+
+@pytest.fixture(autouse=True)
+def _seeded_with_quick_collections():
+    torch.manual_seed(0)
+    gc.freeze()  # recovery collects garbage, which would otherwise walk all of torch each time
+    yield
+    gc.unfreeze()
+
+
+@pytest.hookimpl(tryfirst=True)
+def pytest_collection_modifyitems(items):
+    for item in items:
+        if item.get_closest_marker("cuda"):  # tests on a real card must not share it
+            item.add_marker(pytest.mark.xdist_group("cuda"))
+
+
+@pytest.hookimpl(tryfirst=True)
+def pytest_pyfunc_call(pyfuncitem):
+    ranks, cuda, referee = map(pyfuncitem.get_closest_marker, ("ranks", "cuda", "referee"))
+    if not (ranks or cuda or referee):
+        return None
+    key = ("cuda" if cuda else "referee", ranks.args[0] if ranks else 0)
+    pool = _pools.pop(key, None) or Pool(*key)
+    arguments = {name: pyfuncitem.funcargs[name] for name in inspect.signature(pyfuncitem.function).parameters}
+    try:
+        pool.run(pyfuncitem.function, arguments, _TIMEOUT_SECONDS)
+        if not pyfuncitem.get_closest_marker("spoils_workers"):
+            _pools[key] = pool
+    finally:
+        if key not in _pools:
+            pool.close()
+    return True
+
+
+def pytest_sessionfinish():
+    while _pools:
+        _pools.popitem()[1].close()

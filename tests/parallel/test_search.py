@@ -1,0 +1,112 @@
+"""The search on several ranks."""
+
+import gc
+import time
+from unittest import mock
+
+import pytest
+import torch
+import torch.distributed as dist
+from torch.utils.data import DataLoader
+
+import autobatch
+from tests.checks import assert_identical, gradients, weights
+from tests.parallel.test_guard import WRAPPERS, everyones, on_rank
+from tests.parallel.test_reshard import train
+from tests.parallel.wrapping import CONFIGURATIONS, batch_for, build, no_sync, offload_on_cpu
+from tests.rigs import card, referee
+from tests.workloads import MiB
+
+
+@pytest.mark.ranks(2)
+@pytest.mark.parametrize("name", CONFIGURATIONS)
+@offload_on_cpu()
+def test_it_leaves_no_trace(name):
+    results = []
+    for searches in (False, True):
+        model, net, optimizer = build(name)
+        with on_rank(1, net.units[1], phase="backward", above=11) as fault:
+            train(model, optimizer, [0])
+            if "static" not in name:
+                with no_sync(model):
+                    model(batch_for(7)).sum().backward()
+            if searches:
+                loader = DataLoader(batch_for(0, rows=14 + dist.get_rank()))
+                assert autobatch.find_batch_size(model, loader, optimizer=optimizer, max_batch_size=12) == 11
+                assert any(everyones(fault.fired))
+            train(model, optimizer, [1, 2])
+        results.append((weights(model), gradients(model)))
+    assert_identical(*results)
+
+
+@pytest.mark.ranks(2)
+@pytest.mark.parametrize("name", WRAPPERS)
+@pytest.mark.parametrize("is_told", [True, False])
+def test_the_size_suits_the_tightest_rank(name, is_told):
+    model, _, optimizer = build(name, width=128)
+    loader = DataLoader(batch_for(0, 20_000, width=128))
+    gc.collect()
+    capacity = referee.live() + (12 if dist.get_rank() else 40) * MiB
+    with referee.capacity(capacity):
+        report = autobatch.tune(model, loader, optimizer=optimizer, memory_limit=capacity if is_told else None)
+
+        def train_at_that_size():
+            for _ in range(3):
+                model(loader.dataset[: report.batch_size].clone()).square().mean().backward()
+                optimizer.step()
+                optimizer.zero_grad()
+
+        peak = referee.peak_of(train_at_that_size)
+    assert len(set(everyones(report.batch_size))) == 1
+    assert report.tightest_rank == 1
+    assert peak >= 0.85 * capacity if dist.get_rank() else report.limited_by == "other_rank"
+    assert report.peak_bytes == pytest.approx(peak, rel=0.05)
+
+
+@pytest.mark.ranks(3)
+def test_a_size_that_fails_only_with_real_collectives_is_lowered():
+    model, _, _ = build("fsdp2")
+
+    def step(batch):
+        loss, ranks = model(batch).square().mean(), torch.ones(1)
+        dist.all_reduce(ranks)
+        if ranks > 1 and len(batch) > 90 and dist.get_rank() == 2:
+            raise torch.OutOfMemoryError("CUDA out of memory.")
+        return loss
+
+    report = autobatch.tune(model, DataLoader(batch_for(0, 100)), step=step)
+    assert 75 <= report.batch_size <= 90
+    assert everyones((report.batch_size, report.tightest_rank)) == [(report.batch_size, 2)] * 3
+
+
+@pytest.mark.ranks(2)
+@pytest.mark.parametrize("name", WRAPPERS)
+def test_trouble_on_one_rank_ends_the_search_on_all(name):
+    model, net, optimizer = build(name)
+    before, loader, began = weights(model), DataLoader(batch_for(0, 20)), time.monotonic()
+    with on_rank(1, net.head, above=0), pytest.raises(autobatch.NothingFitsError, match="on rank 1"):
+        autobatch.find_batch_size(model, loader)
+    error = autobatch.InvalidArgumentError if dist.get_rank() == 0 else autobatch.RankFailedError
+    with pytest.raises(error, match="loader is empty"):
+        autobatch.find_batch_size(model, loader if dist.get_rank() else [])
+    hook = net.head.register_forward_hook(
+        mock.Mock(side_effect=KeyError("typo")) if dist.get_rank() else lambda *_: None
+    )
+    with hook, pytest.raises(KeyError if dist.get_rank() else autobatch.RankFailedError, match="typo"):
+        autobatch.find_batch_size(model, loader)
+    assert time.monotonic() - began < 9
+    assert_identical(weights(model), before)
+    train(model, optimizer, [0])
+
+
+@pytest.mark.cuda
+@pytest.mark.ranks(2)
+@pytest.mark.parametrize("name", WRAPPERS)
+def test_gpu_ranks_with_different_limits(name):
+    model, _, optimizer = build(name, "cuda", width=512)
+    loader, limit = DataLoader(batch_for(0, 1, 512).expand(200_000, -1)), (512 if dist.get_rank() else 768) * MiB
+    card.fresh()
+    report = autobatch.tune(model, loader, optimizer=optimizer, memory_limit=limit)
+    assert everyones((report.batch_size, report.tightest_rank)) == [(report.batch_size, 1)] * 2
+    assert report.peak_bytes <= limit
+    assert report.peak_bytes >= 0.85 * limit or dist.get_rank() == 0

@@ -1,0 +1,52 @@
+"""The GPU under test, real or dry, behind one interface."""
+
+import ctypes
+import gc
+import os
+from contextlib import contextmanager
+
+import torch
+
+GiB = 2**30
+IS_DRY = hasattr(ctypes.CDLL(None), "dry_total")
+
+
+def set_up():
+    if IS_DRY:
+        from tests.rigs import dry_gpu  # noqa: F401
+    torch.cuda.set_device(int(os.environ.get("LOCAL_RANK", 0)) % torch.cuda.device_count())
+
+
+def backend():
+    """NCCL wherever each rank has a real GPU of its own."""
+    return "nccl" if not IS_DRY and torch.cuda.device_count() >= int(os.environ["WORLD_SIZE"]) else "gloo"
+
+
+def fresh():
+    """Put the allocator as a new process would find it."""
+    gc.collect()
+    torch._C._cuda_clearCublasWorkspaces()
+    torch.cuda.empty_cache()
+
+
+@contextmanager
+def leaving(nbytes):
+    """Play another process, which takes all of the card but `nbytes`."""
+    fresh()
+    taken = int(torch.cuda.mem_get_info()[0] + torch.cuda.memory_reserved() - nbytes)
+    if IS_DRY:
+        from tests.rigs import dry_gpu
+
+        dry_gpu.set_foreign(taken)
+        try:
+            yield
+        finally:
+            dry_gpu.set_foreign(0)
+        return
+    driver, address = ctypes.CDLL("libcuda.so.1"), ctypes.c_uint64()
+    if status := driver.cuMemAlloc_v2(ctypes.byref(address), ctypes.c_size_t(taken)):
+        raise RuntimeError(f"could not take {taken} bytes of the card: CUDA status {status}")
+    try:
+        yield
+    finally:
+        driver.cuMemFree_v2(address)

@@ -1,0 +1,134 @@
+"""Long-lived worker processes that run test functions under a rig, alone or as the ranks of a process group.
+
+A rig has to be preloaded, and importing torch takes seconds, so tests share workers until one of them fails.
+"""
+
+import functools
+import importlib
+import os
+import shutil
+import socket
+import subprocess
+import sys
+import time
+import traceback
+from datetime import timedelta
+from multiprocessing import Pipe
+from multiprocessing.connection import Connection, wait
+from pathlib import Path
+
+import pytest
+
+RIGS = Path(__file__).parent
+ROOT = RIGS.parent.parent
+GROUP_TIMEOUT = timedelta(seconds=60)
+EXIT_ON_PURPOSE = 77
+
+
+@functools.cache
+def launcher(rig):
+    """The command prefix that loads the rig. Skips the test where it cannot run."""
+    import torch
+
+    if rig == "cuda" and torch.cuda.is_available():
+        return []
+    if sys.platform != "linux" or not shutil.which("cc"):
+        pytest.skip("the rigs need Linux and a C compiler" + (", and there is no GPU" if rig == "cuda" else ""))
+    if rig == "cuda" and not (torch.version.cuda or "").startswith("13"):
+        pytest.skip("there is no GPU, and the dry GPU needs torch's CUDA 13 build")
+    return [str(RIGS / {"cuda": "with-dry-gpu", "referee": "with-referee"}[rig])]
+
+
+def free_port():
+    with socket.socket() as listener:
+        listener.bind(("127.0.0.1", 0))
+        return listener.getsockname()[1]
+
+
+class Pool:
+    def __init__(self, rig, ranks):
+        prefix = launcher(rig)
+        environment = {**os.environ, "OMP_NUM_THREADS": "1", "PYTHONPATH": str(ROOT), "DRY_GPU_MIB": "40960"}
+        if ranks:
+            environment |= {"MASTER_ADDR": "127.0.0.1", "MASTER_PORT": str(free_port()), "WORLD_SIZE": str(ranks)}
+            environment |= {"GLOO_SOCKET_IFNAME": "lo", "LOCAL_WORLD_SIZE": str(ranks)}
+        self.connections, self.processes = [], []
+        for rank in range(ranks or 1):
+            ours, theirs = Pipe()
+            command = [*prefix, sys.executable, "-m", __name__, str(theirs.fileno()), rig]
+            place = {"RANK": str(rank), "LOCAL_RANK": str(rank)} if ranks else {}
+            self.processes.append(
+                subprocess.Popen(command, env=environment | place, pass_fds=[theirs.fileno()], cwd=ROOT)
+            )
+            self.connections.append(ours)
+            theirs.close()
+
+    def run(self, function, arguments, timeout):
+        """What each rank returned. Fails the test as soon as one raises, dies or outlasts the timeout."""
+        for connection in self.connections:
+            connection.send((function.__module__, function.__name__, arguments))
+        results, deadline = {}, time.monotonic() + timeout
+        while waiting := [each for rank, each in enumerate(self.connections) if rank not in results]:
+            if not (ready := wait(waiting, deadline - time.monotonic())):
+                pytest.fail(f"only ranks {sorted(results)} had finished after {timeout} s")
+            rank = self.connections.index(ready[0])
+            try:
+                verdict, results[rank] = ready[0].recv()
+            except (EOFError, ConnectionError):
+                verdict, results[rank] = "returned", self.processes[rank].wait()
+                if results[rank] != EXIT_ON_PURPOSE:
+                    pytest.fail(f"rank {rank} died with status {results[rank]}")
+            if verdict == "skipped":
+                pytest.skip(results[rank])
+            if verdict == "raised":
+                pytest.fail(f"on rank {rank}:\n{results[rank]}", pytrace=False)
+        return [results[rank] for rank in sorted(results)]
+
+    def close(self):
+        for process in self.processes:
+            process.kill()
+            process.wait()
+
+
+def locals_of(error, function_name):
+    """A worker's assertions are not rewritten to show their values."""
+    frames = [frame for frame, _ in traceback.walk_tb(error.__traceback__) if frame.f_code.co_name == function_name]
+    plain = int | float | str | list | tuple
+    return {name: str(value)[:200] for f in frames for name, value in f.f_locals.items() if isinstance(value, plain)}
+
+
+def serve(connection, rig):
+    import faulthandler
+    import gc
+
+    import torch
+    import torch.distributed as dist
+
+    from tests.rigs import card
+
+    faulthandler.enable()
+    if rig == "cuda":
+        card.set_up()
+    if "RANK" in os.environ:
+        dist.init_process_group(card.backend() if rig == "cuda" else "gloo", timeout=GROUP_TIMEOUT)
+    while True:
+        try:
+            module, name, arguments = connection.recv()
+        except EOFError:
+            return
+        try:
+            function = getattr(importlib.import_module(module), name)
+            gc.collect()
+            gc.freeze()  # recovery collects garbage, which would otherwise walk all of torch each time
+            torch.manual_seed(0)
+            reply = "returned", function(**arguments)
+        except pytest.skip.Exception as skipped:
+            reply = "skipped", str(skipped)
+        except BaseException as error:
+            reply = "raised", f"{traceback.format_exc()}with {locals_of(error, name)}"
+        gc.unfreeze()
+        connection.send(reply)
+
+
+if __name__ == "__main__":
+    serve(Connection(int(sys.argv[1])), sys.argv[2])

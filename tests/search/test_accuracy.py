@@ -1,0 +1,101 @@
+"""The answer against ground truth: bisection under the referee, and plain training on the GPU."""
+
+import gc
+
+import pytest
+import torch
+
+import autobatch
+from tests.rigs import card, referee
+from tests.rigs.card import GiB
+from tests.workloads import ON_GPU, SMALL, SampleCounter, largest_passing, survives
+
+
+@pytest.mark.referee
+@pytest.mark.parametrize("name", SMALL)
+@pytest.mark.parametrize(("is_told", "share", "steps", "errors"), [(True, 0.98, 3, 1), (False, 0.95, 7, 5)])
+def test_reaches_the_true_size_cheaply(name, is_told, share, steps, errors):
+    build, room = SMALL[name]
+    work = build()
+    gc.collect()
+    capacity = referee.live() + room
+    with referee.capacity(capacity):
+        true = largest_passing(lambda size: survives(work.train, size), len(work.dataset))
+        counter, refused = SampleCounter(work.model), referee.refused()
+        found = autobatch.find_batch_size(
+            work.model, work.loader(), loss_fn=work.loss_fn, headroom=0, memory_limit=capacity if is_told else None
+        )
+    assert 50 < true < len(work.dataset)
+    assert share * true <= found <= true
+    assert counter.samples <= steps * true
+    assert referee.refused() - refused <= errors
+
+
+@pytest.mark.referee
+@pytest.mark.parametrize("name", SMALL)
+def test_a_limit_that_nothing_enforces_is_kept_with_headroom(name):
+    build, room = SMALL[name]
+    work = build()
+    gc.collect()
+    limit = referee.live() + room
+    report = autobatch.tune(work.model, work.loader(), loss_fn=work.loss_fn, memory_limit=limit)
+    peak = referee.peak_of(lambda: work.train(report.batch_size, steps=5))
+    assert 0.92 * limit <= peak <= 0.951 * limit
+    assert report.peak_bytes == pytest.approx(peak, rel=1e-3)
+    assert report.limited_by == "memory_limit"
+
+
+@pytest.mark.referee
+def test_start_descends_through_real_failures():
+    work = SMALL["conv"][0]()
+    with referee.capacity(referee.live() + SMALL["conv"][1]):
+        true = largest_passing(lambda size: survives(work.train, size), 2000)
+        refused = referee.refused()
+        report = autobatch.tune(work.model, work.loader(), start=1024, headroom=0)
+    assert referee.refused() > refused
+    assert (report.trials[0].batch_size, report.trials[0].fits) == (1024, False)
+    assert not any(trial.is_probe for trial in report.trials)
+    assert 0.95 * true <= report.batch_size <= true
+
+
+@pytest.mark.referee
+def test_the_users_own_gradients_are_not_counted_twice():
+    work = SMALL["heavy-mlp"][0]()
+    limit = referee.live() + SMALL["heavy-mlp"][1]
+    without = autobatch.find_batch_size(work.model, work.loader(), memory_limit=limit)
+    work.loss(next(iter(work.loader()))).backward()
+    assert autobatch.find_batch_size(work.model, work.loader(), memory_limit=limit) == without
+
+
+@pytest.mark.referee
+def test_a_model_that_loops_over_samples_is_bracketed():
+    work = SMALL["conv"][0]()
+    work.model.eval().train = lambda mode=True: None
+
+    def step(batch):
+        return sum(work.loss((x[None], y[None])) for x, y in zip(*batch, strict=True))
+
+    report = autobatch.tune(work.model, work.loader(), step=step, memory_limit=referee.live() + 4 * 2**20, headroom=0)
+    assert 0.9 * report.limit_bytes <= report.peak_bytes <= report.limit_bytes
+
+
+@pytest.mark.cuda
+@pytest.mark.parametrize("name", ON_GPU)
+@pytest.mark.parametrize("share_left", [1, 0.5])
+def test_the_size_lasts_on_a_gpu(name, share_left):
+    build, card_bytes = ON_GPU[name]
+    work = build()
+    work.train(2)  # loads the kernels, which take memory on a real card
+
+    def lasts(batch_size, steps):
+        card.fresh()
+        return survives(work.train, batch_size, steps)
+
+    with card.leaving(card_bytes * share_left):
+        report = autobatch.tune(work.model, work.loader())
+        assert len(report.trials) <= 8
+        assert lasts(report.batch_size, 20)
+        beyond = int(report.batch_size / 0.85) + 1
+        assert not any(lasts(int(beyond * factor), 20) for factor in (1, 1.03, 1.06))
+    assert report.limited_by == "device_memory"
+    assert report.breakdown.other_processes_bytes > torch.cuda.mem_get_info()[1] - card_bytes - GiB

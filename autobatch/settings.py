@@ -19,6 +19,7 @@ def _plain_int(value: Any) -> Any:
 Count = Annotated[int, BeforeValidator(_plain_int), Field(ge=1)]
 Limit = Annotated[MemoryLimit, PlainValidator(parse_memory_limit)]
 _Settings = TypeVar("_Settings", bound="Settings")
+_Stored = TypeVar("_Stored", bound=BaseModel)
 
 
 class Settings(BaseModel):
@@ -36,6 +37,17 @@ class Settings(BaseModel):
                 for error in invalid.errors()
             ]
             raise InvalidArgumentError(" ".join(problems)) from None
+
+
+def read_stored(schema: type[_Stored], stored: object, what: str) -> _Stored:
+    try:
+        return schema.model_validate(stored)
+    except ValidationError as invalid:
+        problem = invalid.errors()[0]
+        raise InvalidArgumentError(
+            f"This is not {what} in a format that this autobatch reads, so nothing was loaded. "
+            f"{'.'.join(map(str, problem['loc'])) or 'It'}: {problem['msg']}. If a newer release wrote it, upgrade."
+        ) from None
 
 
 class GuardSettings(Settings):

@@ -14,7 +14,7 @@ settings.register_profile(
 )
 settings.load_profile("seeded")
 torch.set_num_threads(1)
-_TIMEOUT_SECONDS = 280
+_TIMEOUT_SECONDS = 200
 _pools = {}
 
 

@@ -34,8 +34,8 @@ def join(outputs: Sequence[Any], rows: Sequence[int], shares: Sequence[float] | 
             )
     elif all(output is first or output == first for output in outputs):
         return first
-    elif path[-1:] == ("past_key_values",):  # a cache for the next token, which Hugging Face models add unasked
-        return None
+    elif type(first).__module__.startswith("transformers.") and "Cache" in type(first).__name__:
+        return None  # keys and values for the next token, which Hugging Face models add unasked
     raise _cannot_join(path, f"is a {type(first).__name__} that differs from piece to piece")
 
 

@@ -16,6 +16,7 @@ from torch.utils import data
 from autobatch.data.batches import UnsplittableBatchError, layout_of
 from autobatch.data.costliest import Scan, scan, spread
 from autobatch.data.loaders import is_prepared
+from autobatch.data.structure import leaves, map_leaves
 from autobatch.errors import InvalidArgumentError
 
 # The largest batch that is tried from a stream whose end the scan did not see.
@@ -44,7 +45,16 @@ class Source(ABC):
     def draw(self, batch_size: int) -> Any: ...
 
 
+@dataclass(frozen=True)
+class Together:
+    """Loaders, in any nesting of lists and dictionaries, from each of which a step gets a batch."""
+
+    loaders: Any
+
+
 def source_of(loader: Any, options: ScanOptions) -> Source:
+    if isinstance(loader, Together):
+        return _Joint(loader.loaders, options)
     if is_prepared(loader):
         loader = loader.base_dataloader
     is_loader = isinstance(loader, data.DataLoader)
@@ -164,6 +174,19 @@ class _Batched(Source):
         return layout.take(batch, [row % layout.rows for row in range(batch_size)])
 
 
+class _Joint(Source):
+    def __init__(self, loaders: Any, options: ScanOptions) -> None:
+        self._sources = map_leaves(lambda loader: source_of(loader, options), loaders)
+        sources = [source for _, source in leaves(self._sources)]
+        self.count = min(source.count for source in sources)
+        self.is_count_known = any(source.is_count_known for source in sources)
+        self.prefetched_batches = max(source.prefetched_batches for source in sources)
+        self.scan = min((source.scan for source in sources), key=lambda scan: (scan.is_complete, not scan.is_ragged))
+
+    def draw(self, batch_size: int) -> Any:
+        return map_leaves(lambda source: source.draw(batch_size), self._sources)
+
+
 def _keys_of(loader: data.DataLoader[Any]) -> tuple[Sequence[Any], int]:
     """The keys that the loader may ask its data set for, and how many it asks for in an epoch."""
     batch_sampler: Any = loader.batch_sampler
@@ -195,7 +218,7 @@ def _copied(sampler: Any, loader: data.DataLoader[Any]) -> Iterator[Any]:
 
 
 def _stream(iterable: Any) -> Iterator[Any]:
-    """A fresh pass over a copy of the iterable, which keeps its own position. One that can pass only once is refused."""
+    """A pass over a copy, so that the original keeps its position. One that can pass only once is refused."""
     held = [iterable, *getattr(iterable, "__dict__", {}).values()]
     if any(isinstance(thing, Iterator) for thing in held):
         raise InvalidArgumentError(

@@ -11,6 +11,7 @@ from typing import Any
 import torch
 from torch import nn
 
+from autobatch.data.batches import UnsplittableBatchError
 from autobatch.data.structure import leaves, name_of
 from autobatch.errors import AutobatchError, UpdateInterruptedError
 from autobatch.guard.pacing import Pace, Pacer
@@ -25,7 +26,7 @@ from autobatch.recovery.cleanup import clean_up, make_room
 from autobatch.recovery.compilation import CompilationWatch
 from autobatch.recovery.failure import Failure
 from autobatch.recovery.oom import Cause, cause_of, is_oom
-from autobatch.recovery.retry import retry
+from autobatch.recovery.retry import retry, with_second_try
 from autobatch.recovery.rollback import Rollback, StepState
 from autobatch.settings import GuardSettings
 
@@ -65,13 +66,18 @@ class MicroBatchLoop:
         with self.memory.capped(self.limit_bytes):
             return _BatchRun(self, call, batch).result()
 
+    def initialize(self) -> None:
+        """FSDP's set-up allocates, but issues no collective, so this rank can have a second try on its own."""
+        with torch.inference_mode(False):
+            with_second_try(self.model.initialize, self.memory.release)
+
     def run_unsplit(self, call: Call, batch: Any) -> bool:
         """Hold the memory that a guarded step would. True if the gradients are left for the caller's own update."""
         is_accumulating = self.work.accumulates
         for _ in range(1 + is_accumulating):  # the second batch of a window runs beside a copy of the gradients
             others = self.work.other_leaves(call, batch, _ALONE)
             rollback = Rollback(self.state, others, off_device=False, runs_backward=self.work.runs_backward)
-            self.work.run(Attempt(call, [Piece(batch, self.cutter)], self.memory, _ALONE))
+            self.work.run(Attempt(call, [Piece(batch, self.cutter)], self.memory, _ALONE, is_trial=True))
             del rollback
         self.work.finish_trial()
         return is_accumulating
@@ -138,9 +144,11 @@ class _BatchRun:
     def _plan(self) -> None:
         loop = self._loop
         if loop.is_first:
-            with torch.inference_mode(False):
-                loop.model.initialize()
-            self._pace.check_splittable()
+            loop.initialize()
+            try:
+                self._pace.check_splittable()
+            except UnsplittableBatchError as error:
+                loop.work.doubt(error)
         loop.state.refresh_if_changed()
         most_rows = None
         if loop.measured is not None:
@@ -228,9 +236,12 @@ class _BatchRun:
         logger.warning("Skipping this batch. %s", str(error).partition("\n")[0])
 
     def _restore(self) -> None:
-        if self._rollback is not None:
-            clean_up(self._loop.model, self._rollback.leaves(), self._loop.memory)
-            self._rollback.restore()
+        def restore() -> None:
+            if self._rollback is not None:
+                clean_up(self._loop.model, self._rollback.leaves(), self._loop.memory)
+                self._rollback.restore()
+
+        with_second_try(restore, self._loop.memory.release)
 
     def _abandon(self, error: BaseException) -> None:
         loop = self._loop
@@ -243,6 +254,9 @@ class _BatchRun:
                 clean_up(loop.model, loop.state.parameters(), loop.memory)
                 for scaler in loop.state.scalers:
                     getattr(scaler, "_per_optimizer_states", {}).clear()
+            elif self._ranks.world_size > 1:  # some rank has reset its model, so all must before they can go on
+                self._save()
+                self._restore()
 
     def _changed_input(self) -> str | None:
         return next((name_of(path) for path, tensor, version in self._versions if tensor._version != version), None)

@@ -8,7 +8,7 @@ from collections.abc import Callable, Mapping
 from functools import cached_property
 from typing import Any, Literal
 
-from pydantic import BaseModel, ValidationError
+from pydantic import BaseModel
 
 from autobatch.data.batches import UnsplittableBatchError
 from autobatch.errors import InvalidArgumentError, NothingFitsError
@@ -17,6 +17,7 @@ from autobatch.guard.policy import SizePolicy, ladder
 from autobatch.recovery.compilation import CompilationWatch
 from autobatch.recovery.failure import Failure
 from autobatch.report import Report, Trial
+from autobatch.settings import read_stored
 
 logger = logging.getLogger("autobatch")
 # A failure that looks passing but comes back within this many steps is lasting.
@@ -46,6 +47,7 @@ class Pacer:
     def __init__(self) -> None:
         self.policy, self.stats = SizePolicy(), Stats()
         self.micro_batch_size: int | None = None
+        self.is_last_skipped = False
         self.step_of_last_passing_failure = -_PASSING_GAP
         self._allocator_retries: int | None = None
         self._flushes: deque[bool] = deque(maxlen=_THRASHING_WINDOW)
@@ -64,14 +66,7 @@ class Pacer:
         return stored.model_dump()
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
-        try:
-            stored = _Stored.model_validate(state)
-        except ValidationError as invalid:
-            problem = invalid.errors()[0]
-            raise InvalidArgumentError(
-                f"This is not a step's state in format 1, the newest that this autobatch reads: "
-                f"{'.'.join(map(str, problem['loc'])) or 'the state'}: {problem['msg']}. Nothing was loaded."
-            ) from None
+        stored = read_stored(_Stored, state, "a step's state")
         self.micro_batch_size, self.policy, self.stats = stored.micro_batch_size, stored.policy, stored.stats
 
 
@@ -109,6 +104,8 @@ class Pace:
         if self._whole.rows >= 2:
             sizes = self._whole.sizes(-(-self._whole.rows // 2), 1)
             self._whole.cut(sizes, len(sizes))
+        elif len(self._whole.cutter.split_by_user(self._whole.batch, 2)) > 1:
+            raise InvalidArgumentError("split's second argument is the number of rows in each piece, not of pieces.")
 
     def choose(self, most_rows: int | None) -> None:
         policy = self._pacer.policy
@@ -197,10 +194,12 @@ class Pace:
         self.is_skipped = True
         self.forget_failures()
         self._pacer.stats.skipped += 1
+        self._pacer.is_last_skipped = True
 
     def succeeded(self, allocator_retries: int) -> None:
         pacer, policy, was_split = self._pacer, self._pacer.policy, self._largest_run is not None
         is_thrashing = pacer.is_thrashing(allocator_retries, has_failed=self._has_failed)
+        pacer.is_last_skipped = False
         pacer.stats.steps += 1
         pacer.stats.split_steps += was_split
         if not (was_split or policy.is_watchful or is_thrashing):

@@ -4,12 +4,14 @@ from __future__ import annotations
 
 from collections.abc import Callable
 from contextlib import closing
+from dataclasses import replace
 
 from autobatch import forecast
 from autobatch.data.costliest import extents_of
 from autobatch.data.structure import tensors_in
 from autobatch.forecast import Curve, Forecast
 from autobatch.guard.pieces import Piece
+from autobatch.guard.policy import piece_sizes
 from autobatch.guard.work import Attempt, Call, Work
 from autobatch.memory.cpu import CpuMemory
 from autobatch.memory.storages import bytes_of
@@ -59,13 +61,13 @@ class MeasuredSizes:
         peaks = {size: trace.peak_bytes() for size, trace in traces.items()}
         model = forecast.fit(traces) or forecast.line_through(peaks) or Forecast([Curve(max(peaks.values()))])
         joining_bytes = 2 * output_bytes * whole.rows  # every piece's outputs, and their concatenation
-        return model.largest_batch_size(self._limit_bytes - self._work.unmeasured_bytes(memory.device) - joining_bytes)
+        return model.largest_batch_size(self._limit_bytes - joining_bytes)
 
     def _run_twice(self, call: Call, whole: Piece, size: int, memory: CpuMemory) -> int:
-        """The second piece runs beside the first one's gradients. Gives the bytes of a piece's outputs."""
-        for _ in range(2):
-            with memory.loading():
-                sizes = [size] * (whole.rows // size) + [whole.rows % size] * bool(whole.rows % size)
-                pieces = whole.cut(sizes, 1)
-            output_bytes = bytes_of(tensors_in(self._work.run(Attempt(call, pieces, memory, OneRank()))))
-        return output_bytes
+        """Two pieces, since the second runs beside the first one's gradients. Gives the bytes of one's outputs."""
+        with memory.loading():
+            pieces = whole.cut(piece_sizes(whole.rows, size, 1), 1) * 2
+        attempts = [pieces] if self._work.is_atomic else [[replace(piece)] for piece in pieces]
+        outputs = [self._work.run(Attempt(call, each, memory, OneRank(), is_trial=True)) for each in attempts]
+        self._work.finish_trial()
+        return bytes_of(tensors_in(outputs)) // 2

@@ -42,10 +42,7 @@ class TrainWork(Work):
 
     def run(self, attempt: Attempt) -> Any:
         pieces = attempt.pieces
-        is_checked = attempt.is_first or len(pieces) > 1
-        for piece in pieces if is_checked else ():
-            self._weighing.check_batch(piece.batch)
-        shares = self._weighing.shares(pieces) if is_checked else [1.0]
+        shares = self._weighing.shares(pieces) if len(pieces) > 1 else [float(not pieces[0].is_padding)]
         boundary = _Boundary() if self._has_inputs_with_gradients else None
         outputs = []
         for index, (piece, share) in enumerate(zip(pieces, shares, strict=True)):
@@ -53,18 +50,26 @@ class TrainWork(Work):
             if boundary is not None:
                 call, batch = Call(call.function, *boundary.cross((call.args, call.kwargs))), boundary.cross(batch)
             with self._model.deferred_sync() if index < len(pieces) - 1 else nullcontext(), torch.enable_grad():
-                outputs.append(self._run_piece(call, batch, share, is_first=attempt.is_first, is_checked=is_checked))
+                outputs.append(self._run_piece(call, batch, share, attempt))
         if boundary is not None:
             boundary.backward()
-        self.update.prepare(attempt.memory, is_memory_tight=attempt.is_memory_tight)
+        self.update.prepare(attempt.memory)
+        if not attempt.is_trial:
+            self.update.check_room(attempt.memory, is_memory_tight=attempt.is_memory_tight)
         return outputs[0] if len(pieces) == 1 else self.join(outputs, attempt, shares)
 
-    def _run_piece(self, call: Call, batch: Any, share: float, *, is_first: bool, is_checked: bool) -> Any:
-        with self._refusing_own_updates() if is_first else nullcontext():
+    def _run_piece(self, call: Call, batch: Any, share: float, attempt: Attempt) -> Any:
+        with self._refusing_own_updates() if attempt.is_first else nullcontext():
             output = call(batch)
-        loss = self.loss_of(output)
-        if is_checked:
-            self._weighing.check_loss(batch, loss)
+        if (loss := self.loss_of(output)) is None:
+            return None
+        if attempt.is_first or (len(attempt.pieces) > 1 and not attempt.is_trial):
+            try:
+                self._weighing.check(batch, loss)
+            except InvalidArgumentError as error:
+                if len(attempt.pieces) > 1:
+                    raise
+                self.doubt(error)
         result = detached(output)
         del output  # extras may hold activations that backward would free
         if not share:
@@ -72,7 +77,7 @@ class TrainWork(Work):
         self.backward(loss if share in (0, 1) else loss * share)
         return result
 
-    def loss_of(self, output: Any) -> Tensor:
+    def loss_of(self, output: Any) -> Tensor | None:
         loss = output[0] if isinstance(output, tuple) and output else output
         if not isinstance(loss, Tensor) or loss.numel() != 1 or not loss.requires_grad:
             found = type(loss).__name__
@@ -88,10 +93,14 @@ class TrainWork(Work):
         self.update.scale(loss).backward()
 
     def join(self, outputs: list[Any], attempt: Attempt, shares: list[float]) -> Any:
+        kept = [index for index, output in enumerate(outputs) if output is not None]  # Lightning lets a step skip
+        outputs, pieces, shares = ([items[index] for index in kept] for items in (outputs, attempt.pieces, shares))
+        if not any(shares):
+            return None
         if not isinstance(outputs[0], tuple):
             return _weighted_sum(outputs, shares)
         means = [share / sum(shares) for share in shares]
-        extras = (joined(list(column), attempt.pieces, means) for column in list(zip(*outputs, strict=True))[1:])
+        extras = (joined(list(column), pieces, means) for column in list(zip(*outputs, strict=True))[1:])
         return _weighted_sum([output[0] for output in outputs], shares), *extras
 
     def finish(self) -> None:
@@ -102,9 +111,6 @@ class TrainWork(Work):
 
     def on_first_split(self, batch: Any) -> None:
         logger.info("Pieces are weighted by: %s.", self._weighing.rule_for(batch))
-
-    def unmeasured_bytes(self, device: torch.device) -> int:
-        return self.update.missing_state_bytes(device)
 
     @contextmanager
     def _refusing_own_updates(self) -> Iterator[None]:

@@ -42,13 +42,13 @@ class Update:
         # An optimizer from Accelerate brings its scaler, and steps it too.
         brought = next((vars(each)["scaler"] for each in optimizers if vars(each).get("scaler") is not None), None)
         self.scaler, self._steps_scaler = brought or scaler, brought is None and scaler is not None
-        self._is_first = True
+        self.is_first = True
 
     def scale(self, loss: Tensor) -> Tensor:
         return loss if self.scaler is None else self.scaler.scale(loss)
 
-    def prepare(self, memory: DeviceMemory, *, is_memory_tight: bool) -> None:
-        """Unscale, clip, and make sure that the update's memory is there. A failure here can still be undone."""
+    def prepare(self, memory: DeviceMemory) -> None:
+        """Unscale and clip. A failure here can still be undone."""
         if not self._is_due():
             return
         if self.scaler is not None and self._max_norm is not None:
@@ -56,10 +56,13 @@ class Update:
                 self.scaler.unscale_(plain_optimizer(optimizer))
         if self._max_norm is not None:
             clip_gradients(self._model, parameters_of(self.optimizers), self._max_norm)
-        if self._is_first:
+        if self.is_first:
             memory.empty_cache()  # or new state would land inside the activations' cached blocks, and pin them
+
+    def check_room(self, memory: DeviceMemory, *, is_memory_tight: bool) -> None:
+        """Take the update's memory for a moment, so that a shortage shows while the step can still be undone."""
         # A GPU's cache still holds what the last update used, and no other process can take that.
-        if self._is_first or is_memory_tight or not memory.fragments:
+        if (self.is_first or is_memory_tight or not memory.fragments) and self._is_due():
             sizes = [nbytes for optimizer in self.optimizers for nbytes in _least_needed(optimizer, memory.device)]
             _ = [torch.empty(nbytes, dtype=torch.uint8, device=memory.device) for nbytes in sizes]
 
@@ -69,7 +72,7 @@ class Update:
         except Exception as error:
             raise_if_interrupted(error, self.optimizers)
             raise
-        self._is_first = self._is_first and not self._is_due()
+        self.is_first = self.is_first and not self._is_due()
 
     def step(self) -> None:
         if not self.optimizers:
@@ -81,15 +84,6 @@ class Update:
         for optimizer in self.optimizers:
             optimizer.zero_grad()
         torch.clear_autocast_cache()  # under the caller's own autocast, casts of the old weights would live on
-
-    def missing_state_bytes(self, device: torch.device) -> int:
-        return sum(
-            _state_copies(optimizer, group) * local_bytes([parameter], device)
-            for optimizer in map(plain_optimizer, self.optimizers)
-            for group in optimizer.param_groups
-            for parameter in group["params"]
-            if parameter.requires_grad and not optimizer.state.get(parameter)
-        )
 
     def _is_due(self) -> bool:
         """False inside `accelerator.accumulate`, until its last batch."""

@@ -1,7 +1,8 @@
-"""Each piece's share of the batch's loss. A wrong share gives a wrong gradient with no error, so the rule is checked."""
+"""Each piece's share of the batch's loss. A wrong one gives a wrong gradient silently, so the rule is checked."""
 
 from __future__ import annotations
 
+import inspect
 import logging
 import math
 from collections.abc import Callable, Mapping
@@ -13,7 +14,6 @@ from autobatch.data.structure import leaves, name_of
 from autobatch.errors import InvalidArgumentError
 from autobatch.guard.graphs import nodes_behind
 from autobatch.guard.pieces import Piece
-from autobatch.parallel.model import unwrapped
 
 Weight = Callable[[Any], float | Tensor] | Literal["rows", "sum"]
 logger = logging.getLogger("autobatch")
@@ -27,11 +27,15 @@ _UNSHIFTED = frozenset(
 )
 
 
+def check_weight(weight: Weight | None) -> Weight | None:
+    if not (weight is None or callable(weight) or weight in ("rows", "sum")):
+        raise InvalidArgumentError(f'weight must be a function of a piece, "rows" or "sum", not {weight!r}.')
+    return weight
+
+
 class Weighing:
     def __init__(self, model: nn.Module, weight: Weight | None) -> None:
-        if not (weight is None or callable(weight) or weight in ("rows", "sum")):
-            raise InvalidArgumentError(f'weight must be a function of a piece, "rows" or "sum", not {weight!r}.')
-        self._weight = weight
+        self._weight = check_weight(weight)
         self._transformer = _transformer_in(model)
         self._has_warned = False
 
@@ -57,10 +61,7 @@ class Weighing:
 
     def _weigh(self, piece: Piece, rule: str) -> float:
         if callable(self._weight):
-            given = self._weight(piece.batch)
-            if not (getattr(given, "ndim", 0) == 0 and hasattr(given, "__float__") and 0 <= float(given) < math.inf):
-                raise InvalidArgumentError(f"weight(piece) must give one finite number, 0 or more, but gave {given!r}.")
-            return float(given)
+            return _checked_weight(self._weight(piece.batch))
         if rule in ("rows", "sum"):
             return piece.rows if rule == "rows" else 1.0
         labels = piece.batch.get("shift_labels")
@@ -68,17 +69,21 @@ class Weighing:
             labels = piece.batch["labels"][..., 1:] if rule.endswith("shifted") else piece.batch["labels"]
         return float((labels.cpu() != _IGNORED).sum())
 
-    def check_batch(self, batch: Any) -> None:
-        if self._weight is not None or self.rule_for(batch) != "rows":
-            return
-        for path, leaf in leaves(batch):
+    def check(self, batch: Any, loss: Tensor) -> None:
+        """Raise if the default rule would be wrong. Reads values, so it waits for the device."""
+        if callable(self._weight):
+            _checked_weight(self._weight(batch))
+        elif self._weight is None and (rule := self.rule_for(batch)) != "sum":
+            self._check_batch(batch, rule)
+            self._check_loss(loss, rule)
+
+    def _check_batch(self, batch: Any, rule: str) -> None:
+        for path, leaf in leaves(batch) if rule == "rows" else ():
             if isinstance(leaf, Tensor) and _may_be_labels(leaf) and (leaf.cpu() == _IGNORED).any():
                 raise _needs_weight(f"{name_of(path)} contains {_IGNORED}", f"({name_of(path, 'piece')} != -100).sum()")
 
-    def check_loss(self, batch: Any, loss: Tensor) -> None:
+    def _check_loss(self, loss: Tensor, rule: str) -> None:
         """Look at the last operators of the loss for signs that it is not the mean that the default rule assumes."""
-        if self._weight is not None or (rule := self.rule_for(batch)) == "sum":
-            return
         for node in nodes_behind([loss], _LOSS_DEPTH):
             reduction = getattr(node, "_saved_reduction", None)
             if reduction == _SUM and node is loss.grad_fn:
@@ -100,6 +105,12 @@ class Weighing:
             )
 
 
+def _checked_weight(given: Any) -> float:
+    if not (getattr(given, "ndim", 0) == 0 and hasattr(given, "__float__") and 0 <= float(given) < math.inf):
+        raise InvalidArgumentError(f"weight(piece) must give one finite number, 0 or more, but gave {given!r}.")
+    return float(given)
+
+
 def _may_be_labels(tensor: Tensor) -> bool:
     return not tensor.is_floating_point() and tensor.element_size() >= 4 and not tensor.is_complex()
 
@@ -112,10 +123,16 @@ def _needs_weight(finding: str, denominator: str) -> InvalidArgumentError:
 
 
 def _transformer_in(model: nn.Module) -> Any:
-    inner: Any = unwrapped(model)
-    if hasattr(type(inner), "get_base_model"):  # PEFT
-        inner = inner.get_base_model()
-    return inner if any(base.__name__ == "PreTrainedModel" for base in type(inner).__mro__) else None
+    """The Hugging Face model that takes the labels, also from inside PEFT or a LightningModule, if there is one."""
+    found = [
+        module
+        for module in model.modules()
+        if any(base.__name__ == "PreTrainedModel" for base in type(module).__mro__)
+        and "labels" in inspect.signature(type(module).forward).parameters
+    ]
+    inner = {id(module) for module in found[0].modules()} if found else set()
+    is_alike = all(id(module) in inner or _shifts_labels(module) == _shifts_labels(found[0]) for module in found)
+    return found[0] if found and is_alike else None
 
 
 def _shifts_labels(model: Any) -> bool:

@@ -12,6 +12,7 @@ from torch import Tensor
 
 from autobatch.data.joining import join
 from autobatch.data.structure import map_leaves
+from autobatch.errors import InvalidArgumentError
 from autobatch.guard.pieces import Piece
 from autobatch.memory.device import DeviceMemory
 from autobatch.parallel.ranks import OneRank
@@ -38,6 +39,7 @@ class Attempt:
     ranks: OneRank
     is_first: bool = False
     is_memory_tight: bool = False
+    is_trial: bool = False  # only measured, and then undone
 
 
 class Work(ABC):
@@ -60,12 +62,12 @@ class Work(ABC):
         """Tensors outside the model that `run` gives a gradient."""
         return []
 
+    def doubt(self, error: InvalidArgumentError) -> None:
+        """The first batch shows that splitting one would fail or be wrong."""
+        raise error
+
     def on_first_split(self, batch: Any) -> None:  # noqa: B027
         """Say what splitting means for this kind of work."""
-
-    def unmeasured_bytes(self, device: torch.device) -> int:
-        """Memory that `finish` will take for good."""
-        return 0
 
 
 class InferWork(Work):
@@ -73,7 +75,10 @@ class InferWork(Work):
 
     def run(self, attempt: Attempt) -> Any:
         with torch.no_grad():
-            outputs = [attempt.call(piece.batch) for piece in attempt.pieces]
+            return self.run_pieces(attempt)
+
+    def run_pieces(self, attempt: Attempt) -> Any:
+        outputs = [attempt.call(piece.batch) for piece in attempt.pieces]
         return outputs[0] if len(outputs) == 1 else joined(outputs, attempt.pieces)
 
 

@@ -11,6 +11,13 @@ from torch import Tensor, UntypedStorage
 from torch.utils._python_dispatch import is_traceable_wrapper_subclass
 
 
+def is_leaf(tensor: Tensor) -> bool:
+    try:
+        return tensor.is_leaf
+    except RuntimeError:  # a view that FSDP1 left in a module, of a flat parameter that has been updated since
+        return False
+
+
 def dense_parts(tensor: Tensor) -> Iterator[Tensor]:
     """The ordinary tensors behind a tensor: itself, a DTensor's local shard, a sparse one's indices and values."""
     if torch.nn.parameter.is_lazy(tensor):
@@ -57,5 +64,5 @@ def live_storages(device: torch.device) -> list[UntypedStorage]:
     """The storage of every tensor that Python can reach. The CPU allocator keeps no count of its own."""
     with torch._C.DisableTorchFunction():
         tensors = [thing for thing in gc.get_objects() if isinstance(type(thing), torch._C._TensorMeta)]
-        gradients = [tensor.grad for tensor in tensors if tensor.is_leaf and tensor.grad is not None]
+        gradients = [tensor.grad for tensor in tensors if is_leaf(tensor) and tensor.grad is not None]
         return storages_of(tensors + gradients, device)

@@ -34,14 +34,12 @@ class Ddp(Wrapper):
         ):
             if in_use:
                 raise UnsupportedError(f"autobatch cannot reset a DDP model that uses {feature}.")
-        self._builtin_hook: Any = None
 
     def reset(self) -> None:
         """Build a new reducer. Resetting the old one leaves ranks with different buckets, and races with reductions."""
         ddp = self.root
         if ddp.reducer is not None:  # None if memory ran out in the last reset
-            hook_name = ddp._get_ddp_logging_data().get("comm_hook", "")
-            self._builtin_hook = dist.BuiltinCommHookType.__members__.get(hook_name.rpartition(".")[2])
+            _replace_builtin_hook(ddp)
             ddp._remove_autograd_hooks()
             ddp.reducer = ddp.logger = None
         parameters, expect_sparse_gradient = ddp._build_params_for_reducer()
@@ -54,8 +52,6 @@ class Ddp(Wrapper):
             with warnings.catch_warnings():  # its advice on find_unused_parameters was given at construction
                 warnings.simplefilter("ignore")
                 ddp._set_static_graph()
-        if self._builtin_hook is not None:
-            ddp._register_builtin_comm_hook(self._builtin_hook)
         for hook, state in ddp._comm_hooks:
             ddp.logger._set_comm_hook_name(hook.__qualname__)
             dist._register_comm_hook(ddp.reducer, state, hook)
@@ -83,6 +79,16 @@ class Ddp(Wrapper):
     def deferred_sync(self) -> AbstractContextManager[object]:
         # torch cannot record a static graph from a first pass under no_sync.
         return nullcontext() if self.root.static_graph else self.root.no_sync()
+
+
+def _replace_builtin_hook(ddp: Any) -> None:
+    """DDP keeps no record of a C++ hook but its name, so its Python twin takes its place."""
+    name = ddp._get_ddp_logging_data().get("comm_hook", "")
+    if name.startswith("BuiltinCommHookType.") and not ddp._comm_hooks:
+        from torch.distributed.algorithms.ddp_comm_hooks import default_hooks
+
+        hook = getattr(default_hooks, f"{name.rpartition('.')[2].lower()}_hook")
+        ddp._comm_hooks.append((hook, ddp.process_group))
 
 
 def _forget_buckets(state: Any) -> None:

@@ -65,11 +65,11 @@ def _zeros(shapes: Any, device: torch.device) -> Any:
     return torch.zeros(shapes["shape"], **options)
 
 
-def issue_dummy(description: Description, group: Any, device: torch.device) -> None:
+def issue_dummy(description: Description, group: Any, device: torch.device) -> Any:
+    """Gives the work to wait for. If it raises, nothing was issued."""
     name = description["name"]
     if name == "barrier":
-        group.barrier().wait()
-        return
+        return group.barrier()
     if description["is_uneven"]:
         raise RuntimeError("an all-to-all with uneven splits was under way, and its sizes on this rank are not known")
     tensors = _zeros(description["tensors"], device)
@@ -85,5 +85,4 @@ def issue_dummy(description: Description, group: Any, device: torch.device) -> N
         each = [torch.zeros_like(tensors[one][0]) for _ in range(group.size())]
         tensors[many] = [each] if group.rank() == description["root"] else []
     splits: list[list[int]] = [[], []] if name == "alltoall_base_" else []
-    if (work := getattr(group, method)(*tensors, *splits, options)) is not None:
-        work.wait()
+    return getattr(group, method)(*tensors, *splits, options)

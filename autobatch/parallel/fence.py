@@ -11,6 +11,7 @@ import json
 import threading
 import time
 from collections import Counter, defaultdict
+from collections.abc import Callable
 from contextlib import suppress
 from datetime import timedelta
 from typing import Any
@@ -79,7 +80,7 @@ class Fence:
             time.sleep(pause := min(2 * pause, 0.5))
         return []
 
-    def catch_up(self, device: torch.device) -> None:
+    def catch_up(self, device: torch.device, make_room: Callable[[], None]) -> None:
         """Match what other ranks have issued. Only once no rank is silent."""
         missing = []
         for group in dist.distributed_c10d._world.pg_names:
@@ -89,8 +90,15 @@ class Fence:
                 log = json.loads(self._store.get(f"{self._alarms}/log/{key}/{longest}"))
                 missing += [(position, key, entry, group) for position, entry in log[self._issued[key] :]]
         for _, key, description, group in sorted(missing, key=lambda item: item[:2]):
-            issue_dummy(description, group, device)
+            try:
+                work = issue_dummy(description, group, device)
+            except RuntimeError:  # memory is short, after all
+                make_room()
+                work = issue_dummy(description, group, device)
             self._issued[key] += 1
+            with suppress(RuntimeError):  # its result is of no use, and the vote that follows shows a lost rank
+                work.wait()
+            del work
 
     def close(self) -> None:
         """End the watcher. Left blocked in the store, it could abort the interpreter as that shuts down."""

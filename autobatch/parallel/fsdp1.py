@@ -36,17 +36,22 @@ class Fsdp1(Wrapper):
             )
 
     def initialize(self) -> None:
+        self._undo_partial_set_up()
         _runtime_utils._lazy_init(self.root, self.root)
+
+    def _undo_partial_set_up(self) -> None:
+        """If memory ran out in the lazy set-up, it would not run again."""
+        if not all(_is_initialized(handle) for handle in self._handles):
+            for state in self._states:
+                state._is_root = None
 
     def reset(self) -> None:
         """`_post_backward_final_callback` will not do: it raises, or keeps memory, after many kinds of failure."""
         synchronize(self.compute_device())
-        is_initialized = all(_is_initialized(handle) for handle in self._handles)
+        self._undo_partial_set_up()
         for state in self._states:
             state.training_state = type(state.training_state).IDLE
             state._post_backward_callback_queued = False
-            if not is_initialized:  # memory ran out in the lazy set-up, which would not run again
-                state._is_root = None
             # Ranks that stopped at different points of their first step would prefetch in different orders.
             order = state._exec_order_data
             order._iter = order.current_order_index = 0

@@ -11,6 +11,7 @@ import torch
 from torch import Tensor, nn
 
 from autobatch.errors import InvalidArgumentError, UnsupportedError
+from autobatch.memory.storages import is_leaf
 from autobatch.parallel.ddp import Ddp
 from autobatch.parallel.wrapper import Slot, Wrapper
 
@@ -56,7 +57,7 @@ class WrappedModel:
 
     def _clear_gradients(self) -> None:
         for parameter in self.module.parameters():
-            if parameter.is_leaf:
+            if is_leaf(parameter):
                 parameter.grad = None
 
     def process_groups(self) -> list[Any]:

@@ -155,11 +155,11 @@ class ManyRanks(OneRank):
             if is_suspicious or self._fence.silent_ranks(self._timeout):
                 raise self._break_up("another rank stopped answering")
             make_room()
-            self._fence.catch_up(device)
+            self._fence.catch_up(device, make_room)
             self._verdict = Verdict(self.largest(verdict)[0])
         for group in groups:  # gloo may still be writing into gradients. A device is synchronised by the reset.
             if "gloo" in dist.get_backend(group):
-                group.barrier().wait()
+                group._get_backend(torch.device("cpu")).barrier().wait()  # the group's own would allocate
         if self._verdict is Verdict.FATAL:
             self._close()
         return self._verdict

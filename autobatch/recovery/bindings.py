@@ -9,7 +9,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from autobatch.memory.storages import dense_parts
+from autobatch.memory.storages import dense_parts, is_leaf
 
 _MAPPINGS = (dict, OrderedDict, defaultdict, Counter)
 _COLLECTIONS = (list, deque, set)
@@ -41,7 +41,7 @@ class Bindings:
             return
         if isinstance(value, Tensor):
             self._seen[id(value)] = value
-            if value.is_leaf:
+            if is_leaf(value):
                 self._attributes.append((value, "__class__", type(value)))
                 self._tensors.append((value, value.data, value.requires_grad))
         elif type(value) in _MAPPINGS + _COLLECTIONS or type(value) is tuple:

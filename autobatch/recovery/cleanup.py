@@ -11,6 +11,7 @@ from torch.optim import Optimizer
 from autobatch.errors import InvalidArgumentError
 from autobatch.memory.backends import memory_of
 from autobatch.memory.device import DeviceMemory
+from autobatch.memory.storages import is_leaf
 from autobatch.parallel.model import WrappedModel
 
 
@@ -38,7 +39,7 @@ def clean_up(model: WrappedModel, other_parameters: Iterable[Tensor], memory: De
 def make_room(parameters: Iterable[Tensor], memory: DeviceMemory) -> None:
     """The part of cleaning up that is safe while collectives are still under way."""
     for parameter in parameters:
-        if parameter.is_leaf:
+        if is_leaf(parameter):
             parameter.grad = None
     _flush_autograd_queue()
     torch.clear_autocast_cache()

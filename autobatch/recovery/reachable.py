@@ -15,6 +15,7 @@ from torch import Tensor, nn
 from torch.optim import Optimizer
 from torch.optim.lr_scheduler import LRScheduler
 
+from autobatch.memory.storages import is_leaf
 from autobatch.recovery.randomness import is_generator
 
 _DEPTH = 8
@@ -44,7 +45,7 @@ def stateful_objects(roots: Iterable[object]) -> list[object]:
 
 def _is_stateful(thing: object) -> bool:
     if isinstance(thing, Tensor):
-        return thing.requires_grad and thing.is_leaf
+        return thing.requires_grad and is_leaf(thing)
     return isinstance(thing, nn.Module | Optimizer | LRScheduler | torch.amp.GradScaler) or is_generator(thing)
 
 

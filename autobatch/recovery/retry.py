@@ -3,11 +3,13 @@
 from __future__ import annotations
 
 from collections.abc import Callable
+from types import SimpleNamespace
 from typing import TypeVar
 
 from tenacity import RetryCallState, Retrying, retry_if_exception
 
 from autobatch.recovery.failure import Failure, let_go
+from autobatch.recovery.oom import is_oom
 
 Result = TypeVar("Result")
 
@@ -20,6 +22,8 @@ def retry(
     `recover` runs once the error is gone, since its frames hold the failed step's tensors. It raises to give up.
     """
     failures: list[Failure] = []
+    # tenacity's state is a reference cycle. Given these directly, it would hold the batch until the next collection.
+    hooks = SimpleNamespace(attempt=attempt, when=when, recover=recover)
 
     def note_failure(state: RetryCallState) -> None:
         if state.outcome is not None and (error := state.outcome.exception()) is not None:
@@ -28,9 +32,22 @@ def retry(
 
     def recover_from_failure(_: RetryCallState) -> None:
         if failures:
-            recover(failures.pop())
+            hooks.recover(failures.pop())
 
     retrying = Retrying(
-        retry=retry_if_exception(when), after=note_failure, before=recover_from_failure, sleep=lambda _: None
+        retry=retry_if_exception(lambda error: hooks.when(error)),
+        after=note_failure,
+        before=recover_from_failure,
+        sleep=lambda _: None,
     )
-    return retrying(attempt)
+    try:
+        result: Result = retrying(lambda: hooks.attempt())
+        return result
+    finally:
+        vars(hooks).clear()
+
+
+def with_second_try(action: Callable[[], None], make_room: Callable[[], None]) -> None:
+    """For work that can be repeated and has no smaller form."""
+    chances = [True]
+    retry(action, when=lambda error: is_oom(error) and bool(chances) and chances.pop(), recover=lambda _: make_room())

@@ -10,11 +10,13 @@ from torch import Tensor, nn
 from torch.nn.parameter import is_lazy
 
 from autobatch.memory.storages import dense_parts
-from autobatch.parallel.model import WrappedModel
+from autobatch.parallel.model import WrappedModel, is_wrapper_module
 from autobatch.recovery.gradients import EarlierGradients
 from autobatch.recovery.randomness import RandomState, is_generator
 from autobatch.recovery.reachable import stateful_objects
 from autobatch.recovery.vault import Vault
+
+_METRIC_FIELDS = ("_update_count", "_computed")
 
 
 class StepState:
@@ -35,6 +37,14 @@ class StepState:
         self._child_tables = [module._modules for module in self.modules if module._modules]
         self._parameter_tables = [module._parameters for module in self.modules if module._parameters]
         self.buffer_tables: list[Any] = [module._buffers for module in self.modules]
+        self.list_slots = [
+            (vars(module), name)
+            for module in self.modules
+            for name, value in vars(module).items()
+            if type(value) is list and not name.startswith("_") and not is_wrapper_module(module)
+        ]
+        # A torchmetrics object keeps its running totals in plain attributes.
+        self.metrics = [module for module in self.modules if isinstance(vars(module).get("_defaults"), dict)]
         self._children = self._current_children()
         self.devices = {self._device, *(parameter.device for parameter in self.parameters())}
 
@@ -52,7 +62,7 @@ class StepState:
 
 
 class Rollback:
-    """Buffers, earlier gradients, random generators and scalers, as they are now."""
+    """Buffers, earlier gradients, random generators, scalers, metrics and the lengths of modules' lists."""
 
     def __init__(
         self, state: StepState, other_leaves: Iterable[Tensor], *, off_device: bool, runs_backward: bool
@@ -62,9 +72,15 @@ class Rollback:
         self._random = RandomState(state.devices, state.generators)
         self._scalers = [(scaler, _stages(scaler)) for scaler in state.scalers if scaler.is_enabled()]
         self._buffers = [(table, dict(table.items())) for table in state.buffer_tables if table]
+        for metric in state.metrics:
+            table = vars(metric)
+            self._buffers.append(
+                (table, {name: table[name] for name in (*table["_defaults"], *_METRIC_FIELDS) if name in table})
+            )
+        self._lists = [(held, len(held)) for table, name in state.list_slots if type(held := table.get(name)) is list]
         self._leaves = [*state.parameters(), *other_leaves]
         self._gradients = EarlierGradients(state.model, self._leaves)
-        buffers = [b for _, held in self._buffers for b in held.values() if b is not None and not is_lazy(b)]
+        buffers = [b for _, held in self._buffers for b in held.values() if isinstance(b, Tensor) and not is_lazy(b)]
         gradients = self._gradients.tensors() if runs_backward else []
         self.holds_gradients_on_device = bool(gradients) and not off_device
         self._originals = buffers + gradients
@@ -85,6 +101,8 @@ class Rollback:
         for table, held in self._buffers:
             for name, buffer in held.items():
                 table[name] = buffer
+        for held_list, length in self._lists:
+            del held_list[length:]
         if self._vault is not None:
             self._vault.restore()
         with torch.inference_mode():  # which may write to any tensor, one made in that mode too

@@ -180,7 +180,9 @@ class Controller:
         failures, guess = self._failures(), self._guess()
         if not failures and self._settings.start is not None:
             return top
-        is_guided = sum(not outcome.request.is_probe for outcome in self.outcomes) < _GUIDED_TRIALS
+        # A forecast that keeps pointing near the same size, and is wrong each time, is no longer followed.
+        tried = [size for size, is_probe in (outcome.request for outcome in self.outcomes) if not is_probe]
+        is_guided = sum(tried[-1] / 2 < size < tried[-1] * 2 for size in tried) < _GUIDED_TRIALS
         tolerance = 0.04 if self._fragments else 0.015
         if guess is not None and guess <= confirmed * (1 + tolerance) and guess < top + 1 and confirmed:
             return confirmed

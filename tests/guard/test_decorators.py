@@ -210,7 +210,7 @@ def own_backward(model, batch):
         (classify, {"weight": "mean"}, "weight must be"),
         (
             classify,
-            {"split": lambda batch, count: list(zip(*(t.chunk(count) for t in batch), strict=True)) * 2},
+            {"split": lambda batch, count: list(zip(*(t.chunk(count) for t in batch), strict=True))},
             "rows in each piece",
         ),
         (classify, {"split": 4}, "split must be a function"),

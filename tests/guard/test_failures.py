@@ -30,7 +30,8 @@ from tests.workloads import ON_GPU, SMALL, MiB
 
 FRAGMENTED = (
     "CUDA out of memory. Tried to allocate 1.00 GiB. GPU 0 has a total capacity of 16.00 GiB of which 12.00 MiB is "
-    "free. Of the allocated memory 12.00 GiB is allocated by PyTorch, and 3.00 GiB is reserved by PyTorch but unallocated."
+    "free. Of the allocated memory 12.00 GiB is allocated by PyTorch, and 3.00 GiB is reserved by PyTorch but "
+    "unallocated."
 )
 
 
@@ -177,16 +178,27 @@ def test_an_interrupted_update_says_so_and_leaves_the_step_usable():
 
 @pytest.mark.referee
 def test_earlier_gradients_move_off_the_device_when_their_copy_is_what_does_not_fit():
-    twins = Twins(nn.Sequential(*(nn.Linear(256, 256) for _ in range(8))), lambda m, b: m(b[0]).square().mean(), None)
-    batch = (torch.randn(2, 256),)
-    for _ in range(2):
-        twins.plain_step(batch)
-    twins.step(batch)
+    model, batch = nn.Sequential(*(nn.Linear(256, 256) for _ in range(8))), torch.randn(2, 256)
+    step = autobatch.train_step(model)(lambda batch: model(batch).square().mean())
+    step(batch)
+    expected = [2 * gradient for gradient in gradients(model)]
     gc.collect()
     with referee.capacity(referee.live() + 2 * MiB + 100_000), logged() as log:
-        twins.step(batch)
+        step(batch)
     assert any("off the device" in line for line in log)
-    assert_within_rounding(gradients(twins.model), gradients(twins.plain))
+    assert_within_rounding(gradients(model), expected)
+
+
+def test_the_batch_and_the_result_are_not_kept_for_the_collector():
+    twins, batch = Twins(limit=4), batch_of(8)
+    twins.step(batch_of(8))
+    gc.disable()
+    try:
+        references = weakref.ref(batch[0]), weakref.ref(twins.step(batch))
+        del batch
+        assert [reference() for reference in references] == [None, None]
+    finally:
+        gc.enable()
 
 
 @pytest.mark.referee

@@ -23,7 +23,10 @@ def loss_of(model):
 
 def clip(model, max_norm):
     owner = next((module for module in model.modules() if hasattr(module, "clip_grad_norm_")), None)
-    owner.clip_grad_norm_(max_norm) if owner else torch.nn.utils.clip_grad_norm_(model.parameters(), max_norm)
+    if owner is None:
+        torch.nn.utils.clip_grad_norm_(model.parameters(), max_norm)
+    else:
+        owner.clip_grad_norm_(max_norm)
 
 
 def undisturbed(name, accumulates=False):

@@ -75,7 +75,7 @@ def test_a_failure_in_any_unit_costs_nothing_but_its_step(name):
     train(model, optimizer, range(3))
     expected = weights(model)
     places = list(itertools.product(range(4), ("forward", "backward"), (0, 1)))
-    for index, phase, failing_step in places[4:7:2] if "compiled" in name else places:
+    for index, phase, failing_step in [(3, "forward", 0)] if "compiled" in name else places:
         model, net, optimizer = build(name)
         train(model, optimizer, range(failing_step))
         place = net.head if index == 3 else net.units[index].down

@@ -102,6 +102,7 @@ def serve(connection, rig):
     import gc
 
     import torch
+    import torch._dynamo
     import torch.distributed as dist
 
     from tests.rigs import card

@@ -1,0 +1,11 @@
+"""The callback for `pytorch_lightning`."""
+
+from pytorch_lightning import Callback
+
+from autobatch.trainer.callback import AutoBatchHooks
+
+__all__ = ["AutoBatch"]
+
+
+class AutoBatch(AutoBatchHooks, Callback):
+    __doc__ = AutoBatchHooks.__doc__

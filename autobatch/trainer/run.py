@@ -1,0 +1,170 @@
+"""AutoBatch during one call of `fit`, `validate`, `test` or `predict`."""
+
+from __future__ import annotations
+
+import functools
+import inspect
+import logging
+from collections.abc import Callable
+from contextlib import ExitStack
+from typing import Any
+
+from autobatch.guard.update import raise_if_interrupted
+from autobatch.recovery.randomness import RandomState, is_generator
+from autobatch.recovery.reachable import stateful_objects
+from autobatch.report import Report
+from autobatch.trainer.guards import EvaluationGuard, TrainingGuard
+from autobatch.trainer.internals import STEP_HOOKS, check_private_names, shadowed
+from autobatch.trainer.loaders import resized, set_attributes
+from autobatch.trainer.plan import Plan
+from autobatch.trainer.trials import search_stage
+
+logger = logging.getLogger("autobatch")
+
+
+class Run:
+    """Callback hooks can neither catch an error nor come between wrapping and the schedule, so this patches."""
+
+    def __init__(self, plan: Plan, trainer: Any, stage: str) -> None:
+        check_private_names(trainer)
+        self._plan, self._trainer, self._stage = plan, trainer, stage
+        self._loop = getattr(trainer, f"{stage}_loop")
+        self._batch_size: int | None = None
+        self._is_settled = plan.sizing.keep_batch_size
+        self._random_states: list[RandomState] = []
+        self._training: TrainingGuard | None = None
+        self._evaluation: EvaluationGuard | None = None
+        self.patches = ExitStack()
+        self._wrap(trainer.strategy, "setup", self._set_up_strategy)
+        self._wrap(trainer.strategy, "setup_optimizers", self._set_up_optimizers)
+        self._wrap(trainer._checkpoint_connector, "_restore_modules_and_callbacks", self._restore)
+        self._wrap(self._loop._data_source, "dataloader", self._loaders)
+        self._guard_steps()
+
+    def _wrap(self, owner: Any, name: str, wrapper: Callable[..., Any]) -> None:
+        self.patches.enter_context(shadowed(owner, name, functools.partial(wrapper, getattr(owner, name))))
+
+    def _guard_steps(self) -> None:
+        trainer, module = self._trainer, self._trainer.lightning_module
+        evaluated = "validate" if self._stage == "fit" else self._stage
+        if self._takes_batches(evaluated):
+            self._wrap(trainer.strategy, STEP_HOOKS[evaluated], functools.partial(self._evaluate, evaluated))
+        if self._stage != "fit" or not self._takes_batches("fit"):
+            return
+        if module.automatic_optimization:
+            self._wrap(trainer.fit_loop.epoch_loop.automatic_optimization, "_make_closure", self._make_closure)
+            self._wrap(trainer.strategy, "optimizer_step", self._update)
+        else:
+            logger.warning(
+                "With manual optimization, AutoBatch finds the batch size and guards validation, but does not guard "
+                "training_step: an out-of-memory error there ends the run."
+            )
+
+    def _takes_batches(self, stage: str) -> bool:
+        hook = STEP_HOOKS[stage]
+        if "dataloader_iter" not in inspect.signature(getattr(self._trainer.lightning_module, hook)).parameters:
+            return True
+        logger.warning("%s draws its own batches, so AutoBatch neither sizes nor guards it.", hook)
+        self._is_settled = self._is_settled or stage == self._stage
+        return False
+
+    # The size
+
+    def _set_up_strategy(self, set_up: Callable[[Any], None], trainer: Any) -> None:
+        if not self._is_settled and (known := self._plan.known_batch_size(self._stage)) is not None:
+            self._use(known)
+        set_up(trainer)
+        if not (trainer.strategy.restore_checkpoint_after_setup and trainer.ckpt_path):
+            self._settle()
+
+    def _restore(self, restore: Callable[..., None], *args: Any, **kwargs: Any) -> None:
+        """FSDP reads the checkpoint, and so the size, only once the optimizers are made."""
+        restore(*args, **kwargs)
+        if self._trainer.strategy.restore_checkpoint_after_setup and self._settle() and self._stage == "fit":
+            restore(*args, **kwargs)  # into the new optimizers
+
+    def _set_up_optimizers(self, set_up: Callable[[Any], None], trainer: Any) -> None:
+        self._mark_randomness([])
+        set_up(trainer)
+
+    def _loaders(self, request: Callable[[], Any]) -> Any:
+        loaders = request()
+        if not self._is_settled:
+            self._mark_randomness(list(filter(is_generator, stateful_objects([loaders]))))
+        return loaders if self._batch_size is None else resized(self._trainer, loaders, self._batch_size)
+
+    def _mark_randomness(self, generators: list[object]) -> None:
+        self._random_states.append(RandomState([self._trainer.strategy.root_device], generators))
+
+    def _settle(self) -> bool:
+        """Find the size if need be, then set up again all that was made from the old one."""
+        if self._is_settled:
+            return False
+        trainer, loop = self._trainer, self._loop
+        batch_size, report = self._plan.known_batch_size(self._stage), None
+        if batch_size is None:
+            self._mark_randomness([])
+            loop.setup_data()
+            report = search_stage(trainer, self._stage, self._plan)
+            batch_size = report.batch_size if report else None
+        if loop._data_fetcher is not None:
+            loop._data_fetcher.teardown()
+        loop._combined_loader = loop._data_fetcher = None
+        while self._random_states:  # back to the earliest, as in a run that was given the size by hand
+            self._random_states.pop().restore()
+        self._is_settled = True
+        if batch_size is not None:
+            self._use(batch_size, report)
+        if self._stage == "fit":
+            trainer.strategy.setup_optimizers(trainer)
+            trainer.strategy.setup_precision_plugin()
+        return True
+
+    def _use(self, batch_size: int, report: Report | None = None) -> None:
+        self._batch_size, self._is_settled = batch_size, True
+        self._plan.keep(self._stage, batch_size, report)
+        if self._plan.leading_stage == self._stage:
+            set_attributes(self._trainer, self._plan.sizing.batch_arg_name, batch_size)
+
+    # The guard
+
+    def _make_closure(self, make: Callable[..., Any], kwargs: dict[str, Any], optimizer: Any, batch_idx: int) -> Any:
+        trainer = self._trainer
+        optimization = trainer.fit_loop.epoch_loop.automatic_optimization
+        self._training = guard = self._training or TrainingGuard(trainer, self._plan, self._plan.pacer("fit"))
+        zero_grad = optimization._make_zero_grad_fn(batch_idx, optimizer)
+
+        def forward_and_backward() -> Any:
+            if zero_grad is not None:  # first, or the last window's gradients would be saved for a rollback
+                zero_grad()
+            output = guard.run(list(kwargs.values()), optimizer)
+            return optimization.output_result_cls.from_training_step_output(output, trainer.accumulate_grad_batches)
+
+        return type(make(kwargs, optimizer, batch_idx))(step_fn=forward_and_backward)
+
+    def _update(
+        self, update: Callable[..., Any], optimizer: Any, closure: Callable[[], Any], *args: Any, **kwargs: Any
+    ) -> Any:
+        has_gradients = False
+
+        def noting_closure() -> Any:
+            nonlocal has_gradients
+            loss = closure()
+            has_gradients = True
+            return loss
+
+        try:
+            result = update(optimizer, noting_closure, *args, **kwargs)
+        except Exception as error:
+            if has_gradients and self._training is not None:  # a trial of the search keeps its own errors
+                raise_if_interrupted(error, [optimizer])
+            raise
+        if self._training is not None:
+            self._training.update.is_first = False
+        return result
+
+    def _evaluate(self, stage: str, step: Callable[..., Any], *args: Any) -> Any:
+        if not self._is_settled:  # a trial of the search
+            return step(*args)
+        self._evaluation = self._evaluation or EvaluationGuard(self._trainer, self._plan, self._plan.pacer(stage))
+        return self._evaluation.run(step, *args)

@@ -12,8 +12,11 @@ from autobatch.errors import (
 from autobatch.guard.decorators import custom_step, infer_step, train_step
 from autobatch.recovery.cleanup import reshard_and_cleanup
 from autobatch.recovery.oom import is_oom, register_oom_pattern
+from autobatch.remedies import checkpoint_activations, offload_activations
 from autobatch.report import Report
 from autobatch.search.api import find_batch_size, tune
+from autobatch.search.budget import budget_sampler
+from autobatch.search.explain import explain
 
 __all__ = [
     "AutobatchError",
@@ -23,10 +26,14 @@ __all__ = [
     "Report",
     "UnsupportedError",
     "UpdateInterruptedError",
+    "budget_sampler",
+    "checkpoint_activations",
     "custom_step",
+    "explain",
     "find_batch_size",
     "infer_step",
     "is_oom",
+    "offload_activations",
     "register_oom_pattern",
     "reshard_and_cleanup",
     "resize_loader",

@@ -6,9 +6,10 @@ over the step. Fitting the peak itself fails, because at tiny sizes it sits in t
 
 from __future__ import annotations
 
-from collections import defaultdict
+from collections import Counter, defaultdict
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
+from itertools import accumulate
 from typing import NamedTuple
 
 LARGEST_BATCH_SIZE = 2**31 - 1
@@ -33,6 +34,7 @@ class Trace:
     start_bytes: int
     operators: list[str] = field(default_factory=list)
     events: list[Event] = field(default_factory=list)
+    owners: dict[int, str] = field(default_factory=dict)  # the module that ran each operator, where one did
 
     def peak_bytes(self) -> int:
         level = peak = self.start_bytes
@@ -62,6 +64,7 @@ class Move(NamedTuple):
     block: int
     curve: Curve | None
     stream: int = 0
+    owner: str | None = None
 
 
 @dataclass(frozen=True)
@@ -73,6 +76,20 @@ class Forecast:
 
     def peak_bytes(self, batch_size: float) -> float:
         return max(curve.at(batch_size) for curve in self.curves)
+
+    def growth_by_owner(self, batch_size: int) -> dict[str, int]:
+        """What each module's forward pass holds for the samples when they all hold most, the largest first."""
+        owned = ((move.block, move.curve) for move in self.moves if move.curve and move.owner)
+        growth = {block: curve.at(batch_size) - curve.constant for block, curve in owned}
+        levels = list(accumulate(growth.get(move.block, 0) * (1 if move.curve else -1) for move in self.moves))
+        live = {}
+        for move in self.moves[: levels.index(max(levels)) + 1] if levels else ():
+            live[move.block] = move.owner if move.curve else None
+        totals: Counter[str] = Counter()
+        for block, owner in live.items():
+            if owner is not None:
+                totals[owner] += int(growth[block])
+        return {owner: nbytes for owner, nbytes in totals.most_common() if nbytes > 0}
 
     def largest_batch_size(self, budget_bytes: float) -> int:
         """The largest size whose peak is within the budget, or 0."""
@@ -167,7 +184,7 @@ def _assemble(trace: Trace, curves: Mapping[int, Curve]) -> Forecast:
     for index, event in enumerate(trace.events):
         if event.nbytes > 0:
             live[event.address] = index
-            moves.append(Move(index, curves[index], event.stream))
+            moves.append(Move(index, curves[index], event.stream, trace.owners.get(event.operator)))
         elif event.address in live:
             moves.append(Move(live.pop(event.address), None))
     # What outlives the step, optimizer state above all, is there from the start of the next.

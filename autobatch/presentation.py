@@ -25,6 +25,7 @@ _LIMITS = {
     "default_ceiling": "the default ceiling for a stream",
     "max_batch_size": "max_batch_size",
     "start": "start",
+    "speed": "speed, since larger sizes are no faster",
     "other_rank": "another rank",
 }
 _PARTS = {
@@ -39,15 +40,26 @@ _PARTS = {
 
 
 def describe(report: Report) -> str:
-    answer = f"Batch size {report.batch_size}" if report.batch_size else "Nothing fits"
+    answer = (
+        f"Batch size {report.batch_size}" if report.batch_size else "Nothing fits" if report.trials else "Out of memory"
+    )
     sections = [
         [
             f"{answer} on {report.device}, limited by {_LIMITS.get(report.limited_by, report.limited_by)}",
             f"Limit {format_bytes(report.limit_bytes)}, less {report.headroom:.0%} headroom"
+            + (f"; at least {format_bytes(report.missing_bytes)} is missing" if report.missing_bytes else "")
             + ("" if report.tightest_rank is None else f"; the tightest rank is {report.tightest_rank}"),
         ],
         _trial_table(report.trials),
         describe_breakdown(report.breakdown, report.batch_size),
+        _listing("Most activations", {name: format_bytes(held) for name, held in report.activations_by_module.items()}),
+        _listing(
+            "Samples a second", {f"at {size}": f"{rate:,.1f}" for size, rate in report.samples_per_second.items()}
+        ),
+        _listing(
+            "Batch size with a remedy", {f"autobatch.{name}": str(size) for name, size in report.remedies.items()}
+        ),
+        *([paragraph(advice.text, "Advice: "), f"{'':8}{advice.code}"] for advice in report.advice),
         [paragraph(note, "Note: ") for note in report.notes],
     ]
     return "\n\n".join("\n".join(lines) for lines in sections if lines)
@@ -55,6 +67,11 @@ def describe(report: Report) -> str:
 
 def paragraph(text: str, lead: str) -> str:
     return textwrap.fill(text, _WIDTH, initial_indent=lead, subsequent_indent=" " * len(lead))
+
+
+def _listing(title: str, values: dict[str, str]) -> list[str]:
+    width = max(map(len, values), default=0)
+    return [f"{title}:", *(f"  {name:<{width}}  {value:>12}" for name, value in values.items())] if values else []
 
 
 def _trial_table(trials: list[Trial]) -> list[str]:
@@ -95,9 +112,13 @@ def draw(report: Report) -> Figure:
     for fits, label, style in ((True, "fits", "go"), (False, "does not fit", "rx")):
         if points := [(trial.batch_size, peak / scale) for trial, peak in measured if trial.fits == fits]:
             axes.plot(*zip(*points, strict=True), style, label=label)
-    if report.limit_bytes is not None:
+    if report.limit_bytes is not None and report.limit_bytes < 4 * max((peak for _, peak in measured), default=2**62):
         axes.axhline(report.limit_bytes / scale, color="black", linestyle="--", label="limit")
     axes.set(xlabel="batch size", ylabel=f"peak memory ({unit})", title=f"Batch size {report.batch_size}")
     axes.set_ylim(bottom=0)
-    axes.legend()
+    if report.samples_per_second:
+        speed = axes.twinx()
+        speed.plot(*zip(*report.samples_per_second.items(), strict=True), "m.-", label="samples a second")
+        speed.set(ylabel="samples a second", ylim=(0, None))
+    figure.legend(loc="outside lower center", ncols=5, frameon=False)
     return figure

@@ -43,6 +43,17 @@ class Breakdown(_Record):
     other_processes_bytes: int = 0
 
 
+class Advice(_Record):
+    """A cause that the figures show, and a line of code to try."""
+
+    kind: str
+    text: str
+    code: str
+
+    def __str__(self) -> str:
+        return f"{self.text} Try: {self.code}"
+
+
 class Report(_Record):
     """The result of `tune`. `model_dump_json()` stores it, and `Report.model_validate_json()` opens it again."""
 
@@ -52,10 +63,15 @@ class Report(_Record):
     trials: list[Trial] = []
     limit_bytes: int | None = None
     total_bytes: int | None = None
+    missing_bytes: int | None = None
     headroom: float = 0.0
     device: str = "cpu"
     tightest_rank: int | None = None
     breakdown: Breakdown = Breakdown()
+    activations_by_module: dict[str, int] = {}
+    samples_per_second: dict[int, float] = {}
+    remedies: dict[str, int] = {}
+    advice: list[Advice] = []
     notes: list[str] = []
     curves: list[Curve] = []
 

@@ -3,9 +3,20 @@
 from __future__ import annotations
 
 import operator
+from pathlib import Path
 from typing import Annotated, Any, Literal, TypeVar
 
-from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, PlainValidator, ValidationError, model_validator
+from pydantic import (
+    AfterValidator,
+    BaseModel,
+    BeforeValidator,
+    ConfigDict,
+    Field,
+    PlainValidator,
+    Strict,
+    ValidationError,
+    model_validator,
+)
 
 from autobatch.errors import InvalidArgumentError
 from autobatch.units import MemoryLimit, parse_memory_limit
@@ -64,6 +75,10 @@ class SearchSettings(Settings):
     min_batch_size: Count = 1
     max_batch_size: Count | None = None
     multiple_of: Count = 1
+    objective: Literal["largest", "fastest"] = "largest"
+    timing_seconds: float = Field(default=30, gt=0)
+    try_remedies: bool = False
+    cache: Annotated[Path, Strict(False), AfterValidator(Path.expanduser)] | None = None
     scan_seconds: float = Field(default=10, ge=0)
     progress: bool | None = None
 

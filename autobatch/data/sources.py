@@ -4,11 +4,12 @@ from __future__ import annotations
 
 import copy
 import heapq
+import logging
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence, Sized
 from dataclasses import dataclass
 from itertools import chain, cycle, islice
-from typing import Any
+from typing import Any, cast
 
 from torch import Tensor
 from torch.utils import data
@@ -19,6 +20,7 @@ from autobatch.data.loaders import is_prepared
 from autobatch.data.structure import leaves, map_leaves
 from autobatch.errors import InvalidArgumentError
 
+logger = logging.getLogger("autobatch")
 # The largest batch that is tried from a stream whose end the scan did not see.
 STREAM_CEILING = 2**16
 _KEYS_KEPT = 2**14
@@ -40,20 +42,22 @@ class Source(ABC):
     count: int
     is_count_known = True
     prefetched_batches = 0
+    # Whether the scan used up data that a second pass does not give again.
+    was_consumed = False
 
     @abstractmethod
     def draw(self, batch_size: int) -> Any: ...
 
 
 @dataclass(frozen=True)
-class Together:
+class LoaderGroup:
     """Loaders, in any nesting of lists and dictionaries, from each of which a step gets a batch."""
 
     loaders: Any
 
 
 def source_of(loader: Any, options: ScanOptions) -> Source:
-    if isinstance(loader, Together):
+    if isinstance(loader, LoaderGroup):
         return _Joint(loader.loaders, options)
     if is_prepared(loader):
         loader = loader.base_dataloader
@@ -73,8 +77,11 @@ def source_of(loader: Any, options: ScanOptions) -> Source:
     else:
         _check_is_batches(loader)
         source = _Batched(_stream(loader), options)
+        source.was_consumed = source.is_count_known and _is_spent(loader)
     if not source.count:
         raise InvalidArgumentError("The loader is empty, so there is no batch to try. Check its data set and sampler.")
+    if source.was_consumed:
+        logger.warning("The search read %d samples, and the data cannot be read again. Make it anew.", source.count)
     if is_loader and loader.num_workers:
         source.prefetched_batches = loader.num_workers * loader.prefetch_factor
     return source
@@ -83,7 +90,7 @@ def source_of(loader: Any, options: ScanOptions) -> Source:
 class _Mapped(Source):
     def __init__(self, loader: data.DataLoader[Any], options: ScanOptions) -> None:
         self._dataset, self._collate = loader.dataset, loader.collate_fn
-        self._keys, self.count = _keys_of(loader)
+        self._keys, self.count = keys_of(loader)
         if options.lengths is not None:
             self.scan = self._rank_by(options.lengths)
         elif _is_rectangular(self._dataset):
@@ -99,10 +106,7 @@ class _Mapped(Source):
             )
 
     def _rank_by(self, lengths: Sequence[int]) -> Scan:
-        if isinstance(self._dataset, Sized) and len(lengths) != len(self._dataset):
-            raise InvalidArgumentError(
-                f"lengths has {len(lengths)} entries, but the data set has {len(self._dataset)} samples."
-            )
+        check_lengths_cover(lengths, self._dataset)
         longest = heapq.nlargest(_KEYS_KEPT, self._keys, key=lengths.__getitem__)
         return Scan(longest, len(self._keys), is_complete=True, is_ragged=True)
 
@@ -122,7 +126,7 @@ class _Mapped(Source):
 class _Streamed(Source):
     def __init__(self, loader: data.DataLoader[Any], options: ScanOptions) -> None:
         self._collate = loader.collate_fn
-        stream = _stream(loader.dataset)
+        stream = _stream(cast(Iterable[Any], loader.dataset))
         self.scan = scan(
             ((sample, sample) for sample in stream),
             keep=_SAMPLES_KEPT,
@@ -131,6 +135,7 @@ class _Streamed(Source):
             on_progress=lambda seen: options.on_progress(seen, None),
         )
         self.count, self.is_count_known = self.scan.seen, self.scan.is_complete
+        self.was_consumed = self.is_count_known and _is_spent(loader.dataset)
         if not self.is_count_known:
             self.count = _stated_length(loader.dataset) or STREAM_CEILING
 
@@ -187,7 +192,12 @@ class _Joint(Source):
         return map_leaves(lambda source: source.draw(batch_size), self._sources)
 
 
-def _keys_of(loader: data.DataLoader[Any]) -> tuple[Sequence[Any], int]:
+def check_lengths_cover(lengths: Sequence[int], dataset: object) -> None:
+    if isinstance(dataset, Sized) and len(lengths) != len(dataset):
+        raise InvalidArgumentError(f"lengths has {len(lengths)} entries, but the data set has {len(dataset)} samples.")
+
+
+def keys_of(loader: data.DataLoader[Any]) -> tuple[Sequence[Any], int]:
     """The keys that the loader may ask its data set for, and how many it asks for in an epoch."""
     batch_sampler: Any = loader.batch_sampler
     sharers = getattr(batch_sampler, "num_processes", 1)  # Accelerate deals whole batches out to the ranks
@@ -209,7 +219,7 @@ def _keys_of(loader: data.DataLoader[Any]) -> tuple[Sequence[Any], int]:
     return keys, -(-len(keys) // sharers)
 
 
-def _copied(sampler: Any, loader: data.DataLoader[Any]) -> Iterator[Any]:
+def _copied(sampler: Iterable[Any], loader: data.DataLoader[Any]) -> Iterator[Any]:
     """Iterate a copy, because a sampler may count its epochs or keep its position."""
     try:
         return iter(copy.deepcopy(sampler, {id(loader.dataset): loader.dataset}))
@@ -217,7 +227,7 @@ def _copied(sampler: Any, loader: data.DataLoader[Any]) -> Iterator[Any]:
         return _stream(sampler)
 
 
-def _stream(iterable: Any) -> Iterator[Any]:
+def _stream(iterable: Iterable[Any]) -> Iterator[Any]:
     """A pass over a copy, so that the original keeps its position. One that can pass only once is refused."""
     held = [iterable, *getattr(iterable, "__dict__", {}).values()]
     if any(isinstance(thing, Iterator) for thing in held):
@@ -227,6 +237,10 @@ def _stream(iterable: Any) -> Iterator[Any]:
             "head = list(itertools.islice(batches, 8)), then train on itertools.chain(head, batches)."
         )
     return iter(copy.copy(iterable))
+
+
+def _is_spent(iterable: Any) -> bool:
+    return not list(islice(_stream(iterable), 1))
 
 
 def _check_is_batches(loader: object) -> None:

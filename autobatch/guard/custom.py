@@ -11,12 +11,13 @@ from typing import Any
 from torch.optim import Optimizer
 
 from autobatch.data.structure import tensors_in
-from autobatch.guard.graphs import silence
 from autobatch.guard.pieces import Piece
-from autobatch.guard.update import plain_optimizer, raise_if_interrupted
+from autobatch.guard.update import raise_if_interrupted
 from autobatch.guard.work import Attempt, Work, detached
 from autobatch.parallel.ranks import OneRank
 from autobatch.recovery.backward import on_backward
+from autobatch.recovery.graphs import silence
+from autobatch.recovery.optimizers import plain_optimizer
 
 logger = logging.getLogger("autobatch")
 

@@ -21,7 +21,7 @@ from autobatch.guard.update import Update
 from autobatch.guard.weights import Weighing, Weight
 from autobatch.guard.work import InferWork, Work
 from autobatch.parallel.model import WrappedModel
-from autobatch.recovery.cleanup import as_optimizers
+from autobatch.recovery.optimizers import as_optimizers
 from autobatch.recovery.reachable import stateful_objects
 from autobatch.settings import GuardSettings
 

@@ -12,13 +12,13 @@ from torch import Tensor, nn
 
 from autobatch.data.structure import map_leaves, tensors_in
 from autobatch.errors import InvalidArgumentError, UnsupportedError
-from autobatch.guard.graphs import leaves_behind, silence
 from autobatch.guard.update import Update
 from autobatch.guard.weights import Weighing
 from autobatch.guard.work import Attempt, Call, Work, detached, joined
 from autobatch.parallel.model import WrappedModel
 from autobatch.parallel.ranks import OneRank
 from autobatch.recovery.backward import on_backward
+from autobatch.recovery.graphs import leaves_behind, silence
 
 logger = logging.getLogger("autobatch")
 
@@ -94,7 +94,11 @@ class TrainWork(Work):
 
     def join(self, outputs: list[Any], attempt: Attempt, shares: list[float]) -> Any:
         kept = [index for index, output in enumerate(outputs) if output is not None]  # Lightning lets a step skip
-        outputs, pieces, shares = ([items[index] for index in kept] for items in (outputs, attempt.pieces, shares))
+        outputs, pieces, shares = (
+            [outputs[i] for i in kept],
+            [attempt.pieces[i] for i in kept],
+            [shares[i] for i in kept],
+        )
         if not any(shares):
             return None
         if not isinstance(outputs[0], tuple):

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import inspect
 from collections.abc import Iterator
 from typing import Any
 
@@ -16,8 +15,8 @@ from autobatch.memory.device import DeviceMemory
 from autobatch.memory.storages import local_bytes
 from autobatch.parallel.clipping import clip_gradients
 from autobatch.parallel.model import WrappedModel
-from autobatch.recovery.cleanup import parameters_of
 from autobatch.recovery.oom import Cause, cause_of, message_of
+from autobatch.recovery.optimizers import needs_closure, parameters_of, plain_optimizer, state_copies
 from autobatch.settings import Settings
 
 
@@ -36,12 +35,12 @@ class Update:
         if scaler is not None and not isinstance(scaler, torch.amp.GradScaler):
             raise InvalidArgumentError(f"scaler must be a torch.amp.GradScaler, not {type(scaler).__name__}.")
         for optimizer in map(plain_optimizer, optimizers):
-            closure = inspect.signature(type(optimizer).step).parameters.get("closure")
-            if closure is not None and closure.default is closure.empty:
+            if needs_closure(optimizer):
                 raise InvalidArgumentError(f"{type(optimizer).__name__} needs a closure. Use autobatch.custom_step.")
         # An optimizer from Accelerate brings its scaler, and steps it too.
         brought = next((vars(each)["scaler"] for each in optimizers if vars(each).get("scaler") is not None), None)
-        self.scaler, self._steps_scaler = brought or scaler, brought is None and scaler is not None
+        self.scaler: Any = brought or scaler
+        self._steps_scaler = brought is None and scaler is not None
         self.is_first = True
 
     def scale(self, loss: Tensor) -> Tensor:
@@ -91,12 +90,6 @@ class Update:
         return bool(self.optimizers) and all(state is None or state.sync_gradients for state in states)
 
 
-def plain_optimizer(optimizer: Optimizer) -> Optimizer:
-    """The torch optimizer inside one of Accelerate's."""
-    inner = vars(optimizer).get("optimizer")
-    return inner if isinstance(inner, Optimizer) else optimizer
-
-
 def raise_if_interrupted(error: BaseException, optimizers: list[Optimizer]) -> None:
     if cause_of(error) not in (Cause.OUT_OF_MEMORY, Cause.MAYBE_MEMORY, Cause.SIZE_LIMIT):
         return
@@ -109,16 +102,6 @@ def raise_if_interrupted(error: BaseException, optimizers: list[Optimizer]) -> N
     ) from error
 
 
-def _state_copies(optimizer: Optimizer, group: dict[str, Any]) -> int:
-    """How many tensors of each parameter's size the optimizer keeps. 0 where that is not known."""
-    optim = torch.optim
-    if type(optimizer) in (optim.Adam, optim.AdamW, optim.NAdam, optim.RAdam, optim.Adamax, optim.Adadelta):
-        return 2 + bool(group.get("amsgrad"))
-    if type(optimizer) in (optim.SGD, optim.RMSprop):
-        return (type(optimizer) is optim.RMSprop) + bool(group["momentum"]) + bool(group.get("centered"))
-    return 0
-
-
 def _least_needed(optimizer: Optimizer, device: torch.device) -> Iterator[int]:
     """Blocks that the update will certainly hold at once. Asking for more could refuse an update that fits."""
     optimizer = plain_optimizer(optimizer)
@@ -126,7 +109,7 @@ def _least_needed(optimizer: Optimizer, device: torch.device) -> Iterator[int]:
     for group in optimizer.param_groups:
         updated = [p for p in group["params"] if p.grad is not None and p.device == device and not p.grad.is_sparse]
         sizes = [p.nbytes if type(p) is torch.nn.Parameter else local_bytes([p]) for p in updated]
-        if copies := _state_copies(optimizer, group):
+        if copies := state_copies(optimizer, group):
             for parameter, nbytes in zip(updated, sizes, strict=True):
                 if not optimizer.state.get(parameter):
                     yield from [nbytes] * copies

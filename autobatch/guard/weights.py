@@ -12,8 +12,8 @@ from torch import Tensor, nn
 
 from autobatch.data.structure import leaves, name_of
 from autobatch.errors import InvalidArgumentError
-from autobatch.guard.graphs import nodes_behind
 from autobatch.guard.pieces import Piece
+from autobatch.recovery.graphs import nodes_behind
 
 Weight = Callable[[Any], float | Tensor] | Literal["rows", "sum"]
 logger = logging.getLogger("autobatch")

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import gc
 from collections.abc import Iterator
-from contextlib import AbstractContextManager, contextmanager, suppress
+from contextlib import AbstractContextManager, contextmanager, nullcontext, suppress
 
 import torch
 
@@ -70,7 +70,8 @@ class CpuMemory(DeviceMemory):
                 yield usage
         finally:
             if self._ledger:
-                self._ledger.trace = self._ledger = None
+                self._ledger.trace = None
+                self._ledger = None
             usage.peak_bytes = usage.tensor_peak_bytes = recorded.peak_bytes()
             usage.trace = recorded if trace else None
 
@@ -87,6 +88,9 @@ class CpuMemory(DeviceMemory):
             yield
         finally:
             ledger.opaque = False
+
+    def labelled(self, owner: str) -> AbstractContextManager[object]:
+        return nullcontext() if self._ledger else torch.autograd.profiler.record_function(profiler.OWNER + owner)
 
     def release(self) -> None:
         super().release()

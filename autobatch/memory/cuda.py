@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import socket
 from bisect import bisect_right
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, nullcontext
@@ -19,6 +20,7 @@ class CudaMemory(DeviceMemory):
         index = torch.cuda.current_device() if device.index is None else device.index
         super().__init__(torch.device("cuda", index))
         self._is_loading = False
+        self._owner: str | None = None
         self._start_bytes: int | None = None
 
     def _stats(self) -> dict[str, Any]:
@@ -90,6 +92,8 @@ class CudaMemory(DeviceMemory):
             begin = count("allocated") - first
             result = call()
             if (end := count("allocated") - first) > begin:
+                if self._owner is not None:
+                    trace.owners[len(trace.operators)] = self._owner
                 trace.operators.append(name)
                 spans.append((begin, end))
             return result
@@ -120,11 +124,29 @@ class CudaMemory(DeviceMemory):
         finally:
             self._is_loading = False
 
+    @contextmanager
+    def labelled(self, owner: str) -> Iterator[None]:
+        outer, self._owner = self._owner, owner
+        try:
+            yield
+        finally:
+            self._owner = outer
+
+    def name(self) -> str:
+        return torch.cuda.get_device_name(self.device)
+
+    def identity(self) -> str:
+        return f"{socket.gethostname()}/{torch.cuda.get_device_properties(self.device).uuid}"
+
+    def may_defragment(self) -> bool:
+        is_native = torch.cuda.get_allocator_backend() == "native"
+        return is_native and not torch.cuda.memory._snapshot()["allocator_settings"]["expandable_segments"]
+
     def rehearse(self, forecast: Forecast, batch_size: int, budget_bytes: int) -> bool:
         addresses: dict[int, int] = {}
         with self.capped(budget_bytes), torch.cuda.device(self.device):
             try:
-                for block, curve, stream in forecast.moves:
+                for block, curve, stream, _ in forecast.moves:
                     if curve is None:
                         torch.cuda.caching_allocator_delete(addresses.pop(block))
                     else:

@@ -62,6 +62,21 @@ class DeviceMemory(ABC):
         """Mark the drawing of a batch, whose operators differ in number from one batch size to the next."""
         yield
 
+    def labelled(self, owner: str) -> AbstractContextManager[object]:
+        """Put the enclosed operators down to `owner` in a trace."""
+        return nullcontext()
+
+    def name(self) -> str:
+        return self.device.type
+
+    def identity(self) -> str | None:
+        """What ranks that sit on one accelerator have in common."""
+        return None
+
+    def may_defragment(self) -> bool:
+        """Whether the allocator has a setting against fragmentation that is not in use."""
+        return False
+
     def rehearse(self, forecast: Forecast, batch_size: int, budget_bytes: int) -> bool:
         """Whether the forecast allocations would succeed, fragmentation included. Computes nothing."""
         return True

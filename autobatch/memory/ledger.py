@@ -20,7 +20,7 @@ class OperatorWatch(TorchDispatchMode):
     supports_higher_order_operators = True
 
     def __init__(self, around: Callable[[str, Callable[[], Any], Any], Any]) -> None:
-        super().__init__()
+        super().__init__()  # type: ignore[no-untyped-call]
         self._around = around
 
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:

@@ -12,7 +12,7 @@ from torch._C._profiler import ProfilerActivity, RecordScope, _EventType
 
 from autobatch.forecast import BETWEEN_OPERATORS, Event, Trace
 
-LOADING = "autobatch::loading"
+LOADING, OWNER = "autobatch::loading", "autobatch::module:"
 
 
 def is_busy() -> bool:
@@ -50,7 +50,7 @@ def _quiet() -> Iterator[None]:
             del os.environ[name]
 
 
-def _read(events: Iterable[Any], trace: Trace, live: dict[int, int], operator: int) -> None:
+def _read(events: Iterable[Any], trace: Trace, live: dict[int, int], operator: int, owner: str | None = None) -> None:
     for event in events:
         tag = event.tag
         if tag == _EventType.Allocation:
@@ -63,8 +63,13 @@ def _read(events: Iterable[Any], trace: Trace, live: dict[int, int], operator: i
             elif fields.ptr in live:  # the profiler also reports stale sizes, left from earlier recordings
                 trace.events.append(Event(operator, fields.ptr, -live.pop(fields.ptr)))
         elif tag == _EventType.TorchOp and operator == BETWEEN_OPERATORS and _is_operator(event):
+            if owner is not None:
+                trace.owners[len(trace.operators)] = owner
             trace.operators.append(event.name)
             _read(event.children, trace, live, len(trace.operators) - 1)
+        elif operator == BETWEEN_OPERATORS:
+            name = event.name
+            _read(event.children, trace, live, operator, name.removeprefix(OWNER) if name.startswith(OWNER) else owner)
         else:
             _read(event.children, trace, live, operator)
 

@@ -25,7 +25,7 @@ class Ballot:
 
     def largest(self, values: Sequence[int]) -> list[int]:
         """The maximum of each value over the ranks, in log2(ranks) exchanges. gloo's all-reduce goes round a ring."""
-        self._mine[: len(values)] = values
+        self._mine[: len(values)] = list(values)
         distance = 1
         while distance < self._world_size:
             receiving = self._backend.recv([self._receive], (self._rank - distance) % self._world_size, distance)

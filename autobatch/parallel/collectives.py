@@ -112,8 +112,8 @@ def _fill(output: Tensor, source: Tensor, rank: int) -> None:
         return
     if target.numel() > source.numel() and target.is_contiguous() and target.numel() % source.numel() == 0:
         parts = target.view(-1, source.numel())
-        for others in (parts[:rank], parts[rank + 1 :], parts[rank : rank + 1]):  # `source` may be this rank's part
-            others.copy_(source)
+        for part in (parts[:rank], parts[rank + 1 :], parts[rank % len(parts)]):  # `source` may be this rank's part
+            part.copy_(source)
     elif source.numel() % target.numel() == 0:
         parts = source.view(-1, *target.shape)
         target.copy_(parts[rank % len(parts)])

@@ -54,7 +54,7 @@ class Ddp(Wrapper):
                 ddp._set_static_graph()
         for hook, state in ddp._comm_hooks:
             ddp.logger._set_comm_hook_name(hook.__qualname__)
-            dist._register_comm_hook(ddp.reducer, state, hook)
+            dist._register_comm_hook(self.root.reducer, state, hook)
             _forget_buckets(state)
 
     def gradient_slots(self) -> Iterator[Slot]:

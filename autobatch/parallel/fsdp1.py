@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, nullcontext
 from typing import Any
 
@@ -85,12 +85,16 @@ class Fsdp1(Wrapper):
         keeps_all = "GRAD_OP" in self.root.sharding_strategy.name or "ZERO2" in self.root.sharding_strategy.name
         return (_gathered_bytes(own) if own else 0) + sum(units if keeps_all else units[-2:])
 
+    def unit_bytes(self) -> list[int]:
+        return [_gathered_bytes(handle) for handle in self._handles]
+
     def deferred_sync(self) -> AbstractContextManager[object]:
+        no_sync: Callable[[], AbstractContextManager[object]] = self.root.no_sync
         if any(handle._offload_params for handle in self._handles):
-            return self.root.no_sync()  # otherwise each piece's gradient would overwrite the last one's on the host
+            return no_sync()  # otherwise each piece's gradient would overwrite the last one's on the host
         # Under no_sync a sharded unit keeps its whole gradient, and a mixed-precision one sums in low precision.
         costs = any(handle.uses_sharded_strategy or handle._uses_param_mixed_precision for handle in self._handles)
-        return nullcontext() if costs or not self.root._is_root else self.root.no_sync()
+        return nullcontext() if costs or not self.root._is_root else no_sync()
 
 
 def _is_initialized(handle: Any) -> bool:

@@ -76,6 +76,9 @@ class Fsdp2(Wrapper):
         passing = sorted(_gathered_bytes(group) for group in self._groups if group._reshard_after_forward)
         return kept + sum(passing[-2:])
 
+    def unit_bytes(self) -> list[int]:
+        return [_gathered_bytes(group) for group in self._groups]
+
 
 def _groups_of(state: Any) -> list[Any]:
     if hasattr(state, "_fsdp_param_groups"):

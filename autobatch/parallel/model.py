@@ -60,6 +60,15 @@ class WrappedModel:
             if is_leaf(parameter):
                 parameter.grad = None
 
+    @property
+    def is_sharded(self) -> bool:
+        return any(any(wrapper.unit_bytes()) for wrapper in self.wrappers)
+
+    def lone_unit_bytes(self) -> int:
+        """The size of an FSDP unit that holds nearly the whole model, if there is one."""
+        units = [nbytes for wrapper in self.wrappers for nbytes in wrapper.unit_bytes()]
+        return max(units) if units and max(units) > 0.9 * sum(units) else 0
+
     def process_groups(self) -> list[Any]:
         return list({id(group): group for wrapper in self.wrappers for group in wrapper.process_groups()}.values())
 

@@ -45,6 +45,10 @@ class OneRank:
     def largest(self, *values: int) -> list[int]:
         return list(values)
 
+    def count_sharing(self, identity: str | None) -> int:
+        """How many ranks give this same identity, unless it is None."""
+        return 1
+
     def begin(self, *values: int) -> list[int]:
         return list(values)
 
@@ -83,6 +87,7 @@ class ManyRanks(OneRank):
                 f"Not every rank joined within {self._timeout}. Call autobatch on all ranks, in the same order."
             ) from error
         self._fence = Fence(self._store, self.rank, self.world_size)
+        self._counts = count()
         self._is_attempting = False
         self._verdict: Verdict | None = None
         atexit.register(self._close)
@@ -102,6 +107,14 @@ class ManyRanks(OneRank):
         except RuntimeError as error:
             problem = str(error)
         raise self._break_up(problem)  # outside the handler, whose frames keep the connections open
+
+    def count_sharing(self, identity: str | None) -> int:
+        key = f"sharing/{next(self._counts)}/{identity}"
+        self._store.add(key, 1)
+        self.largest(0)
+        sharing = int(self._store.add(key, 0))
+        self.largest(0)  # or the rank that hosts the store might exit before the others have read it
+        return 1 if identity is None else sharing
 
     def begin(self, *values: int) -> list[int]:
         self._fence.open()

@@ -51,6 +51,10 @@ class Wrapper(ABC):
         """About the most that gathered parameters take at once."""
         return 0
 
+    def unit_bytes(self) -> list[int]:
+        """The gathered size of each unit."""
+        return []
+
     def stateful_helpers(self) -> list[object]:
         """Objects outside the model that a step changes."""
         return []

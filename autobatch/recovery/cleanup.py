@@ -8,11 +8,11 @@ import torch
 from torch import Tensor, nn
 from torch.optim import Optimizer
 
-from autobatch.errors import InvalidArgumentError
 from autobatch.memory.backends import memory_of
 from autobatch.memory.device import DeviceMemory
 from autobatch.memory.storages import is_leaf
 from autobatch.parallel.model import WrappedModel
+from autobatch.recovery.optimizers import as_optimizers, parameters_of
 
 
 def reshard_and_cleanup(model: nn.Module, optimizer: Optimizer | Iterable[Optimizer] | None = None) -> None:
@@ -41,29 +41,14 @@ def make_room(parameters: Iterable[Tensor], memory: DeviceMemory) -> None:
     for parameter in parameters:
         if is_leaf(parameter):
             parameter.grad = None
-    _flush_autograd_queue()
+    for device in {torch.device("cpu"), memory.device}:
+        _flush_autograd_queue(device)
     torch.clear_autocast_cache()
     memory.release()
 
 
-def _flush_autograd_queue() -> None:
-    """A failed backward pass leaves tasks, with their tensors, queued on this thread until the next one runs."""
+def _flush_autograd_queue(device: torch.device) -> None:
+    """A failed backward pass leaves tasks, with their tensors, queued for the device until the next one runs."""
     with torch.inference_mode(False), torch.enable_grad():
-        leaf = torch.empty(0, device="cpu", requires_grad=True)
+        leaf = torch.empty(0, device=device, requires_grad=True)
         torch.autograd.grad(leaf.view(0), leaf, leaf.detach())
-
-
-def as_optimizers(optimizer: object) -> list[Optimizer]:
-    if optimizer is None:
-        return []
-    several = isinstance(optimizer, Iterable) and not isinstance(optimizer, str | Tensor | nn.Module)
-    optimizers = list(optimizer) if several else [optimizer]  # type: ignore[call-overload]
-    for each in optimizers:
-        if not isinstance(each, Optimizer):
-            given = f"the class {each.__name__}" if isinstance(each, type) else type(each).__name__
-            raise InvalidArgumentError(f"optimizer must be a torch.optim.Optimizer or a list of them, not {given}.")
-    return optimizers
-
-
-def parameters_of(optimizers: Iterable[Optimizer]) -> list[Tensor]:
-    return [parameter for optimizer in optimizers for group in optimizer.param_groups for parameter in group["params"]]

@@ -20,9 +20,10 @@ class EarlierGradients:
         self._model = model
         slots: list[Slot] = model.gradient_slots()
         slots += [(parameter, "grad") for parameter in parameters if parameter.grad is not None]
-        self._values = [(owner, name, getattr(owner, name, None)) for owner, name in slots]
-        self._values = [
-            (o, name, list(v) if isinstance(v, list) else v) for o, name, v in self._values if v is not None
+        self._values: list[tuple[Any, str, Any]] = [
+            (owner, name, list(value) if isinstance(value, list) else value)
+            for owner, name in slots
+            if (value := getattr(owner, name, None)) is not None
         ]
         # FSDP1 points a gradient at other memory as backward goes on, so its data is kept apart from it.
         tensors = {id(value): value for _, _, value in self._values if isinstance(value, Tensor)}

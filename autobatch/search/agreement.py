@@ -25,44 +25,53 @@ def warm_up(model: WrappedModel, device: torch.device) -> None:
             dist.all_reduce(torch.zeros(1, device=device), group=group)
 
 
-class Agreement:
-    """Collective. Local trials leave out the back end's own buffers, so the smallest answer is run once more."""
+class Together:
+    """Trials that all ranks run at once. Every method is collective."""
 
-    def __init__(self, descent: Descent, ranks: OneRank, own_batch_size: int) -> None:
-        self._descent, self._ranks, self._retreat = descent, ranks, _FIRST_RETREAT
+    def __init__(self, descent: Descent, ranks: OneRank) -> None:
+        self._descent, self.ranks = descent, ranks
+        self.tightest_rank: int | None = None
+
+    def agree(self, own_batch_size: int) -> int:
+        """The size for every rank, or 0. Local trials leave out the back end's buffers, so it is run once more."""
+        ranks, settings = self.ranks, self._descent.settings
         (smallest,) = ranks.largest(-(own_batch_size * ranks.world_size + ranks.rank))
-        self.batch_size, self.tightest_rank = divmod(-smallest, ranks.world_size)
+        batch_size, self.tightest_rank = divmod(-smallest, ranks.world_size)
+        retreat = _FIRST_RETREAT
+        while batch_size and not self.fits(Request(batch_size)):
+            lower = max(settings.round_down(batch_size * (1 - retreat)), settings.smallest_batch_size)
+            batch_size, retreat = lower if lower < batch_size else 0, min(2 * retreat, 0.5)
+        return batch_size
 
-    def confirm(self) -> int:
-        """The size for every rank, or 0."""
-        retry(self._try_together, when=self._is_recoverable, recover=self._go_lower)
-        return self.batch_size
+    def fits(self, request: Request, *, timed_steps: int = 0) -> bool:
+        failures: list[Failure] = []
 
-    def _try_together(self) -> None:
-        if not self.batch_size:
-            return
-        self._ranks.begin()
-        with self._ranks.fenced(self._is_recoverable):
-            self._descent.try_size(Request(self.batch_size))
-            self._ranks.commit()
-        self._descent.runner.rewind(after_failure=False)
-        self._descent.log_trial(fits=True)
+        def attempt() -> None:
+            if not failures:
+                self.ranks.begin()
+                with self.ranks.fenced(self._is_recoverable):
+                    self._descent.try_size(request, timed_steps=timed_steps)
+                    self.ranks.commit()
+
+        retry(attempt, when=self._is_recoverable, recover=failures.append)
+        if failures:
+            self._recover(failures[0])
+        else:
+            self._descent.runner.rewind(after_failure=False)
+            self._descent.log_trial(fits=True)
+        return not failures
 
     def _is_recoverable(self, error: BaseException) -> bool:
         return isinstance(error, StoppedByPeer) or self._descent.may_be_too_large(error)
 
-    def _go_lower(self, failure: Failure) -> None:
-        runner, settings = self._descent.runner, self._descent.settings
-        self._ranks.settle(
+    def _recover(self, failure: Failure) -> None:
+        runner, is_own = self._descent.runner, failure.cause is not Cause.OTHER
+        self.ranks.settle(
             runner.memory.device,
             runner.model.process_groups(),
             lambda: make_room(runner.snapshot.parameters(), runner.memory),
         )
         runner.rewind(after_failure=True)
-        is_own = failure.cause is not Cause.OTHER
         self._descent.log_trial(fits=False, error=failure.message if is_own else "Another rank ran out of memory.")
-        (self.tightest_rank,) = self._ranks.largest(self._ranks.rank if is_own else -1)
-        lower = settings.round_down(min(self.batch_size * (1 - self._retreat), self.batch_size - 1))
-        smallest = settings.smallest_batch_size
-        self.batch_size = max(lower, smallest) if self.batch_size > smallest else 0
-        self._retreat = min(2 * self._retreat, 0.5)
+        if self.ranks.world_size > 1:
+            (self.tightest_rank,) = self.ranks.largest(self.ranks.rank if is_own else -1)

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import inspect
+import os
 from collections.abc import Callable, Iterable, Sequence
 from typing import Any, Literal, ParamSpec
 
@@ -11,7 +12,7 @@ from torch.optim import Optimizer
 
 from autobatch.data.costliest import checked_lengths
 from autobatch.parallel.model import WrappedModel
-from autobatch.recovery.cleanup import as_optimizers
+from autobatch.recovery.optimizers import as_optimizers
 from autobatch.report import Report
 from autobatch.search.calls import LossFunction
 from autobatch.search.session import search
@@ -35,14 +36,18 @@ def tune(
     min_batch_size: int = 1,
     max_batch_size: int | None = None,
     multiple_of: int = 1,
+    objective: Literal["largest", "fastest"] = "largest",
+    timing_seconds: float = 30,
     lengths: Sequence[int] | None = None,
     scan_seconds: float = 10,
+    try_remedies: bool = False,
+    cache: str | os.PathLike[str] | None = None,
     progress: bool | None = None,
 ) -> Report:
     """Find the largest batch size that fits, and return it with the evidence.
 
     Weights, gradients, optimizer state and random generators are left as they were, also after an error. The
-    device's peak memory statistics are reset.
+    device's peak memory statistics are reset. If there is a process group, call it on every rank.
 
     Args:
         model: The model, on its device and already wrapped or compiled.
@@ -60,8 +65,12 @@ def tune(
         min_batch_size: The smallest size that is run or returned.
         max_batch_size: The largest.
         multiple_of: Every size that is run or returned is a multiple of this.
+        objective: `"fastest"` also times the sizes that fit, and gives the smallest within 3% of the best rate.
+        timing_seconds: After this long, that timing starts no further size.
         lengths: Each sample's length, which spares the scan for the costliest samples.
         scan_seconds: How long that scan may take.
+        try_remedies: Also measure the sizes that checkpointing and offloading would allow. Neither stays applied.
+        cache: A file in which answers are remembered. One from there is confirmed by a trial.
         progress: Whether to show progress. By default, only on a terminal.
 
     Raises:
@@ -75,7 +84,11 @@ def tune(
         min_batch_size=min_batch_size,
         max_batch_size=max_batch_size,
         multiple_of=multiple_of,
+        objective=objective,
+        timing_seconds=timing_seconds,
         scan_seconds=scan_seconds,
+        try_remedies=try_remedies,
+        cache=cache,
         progress=progress,
     )
     wrapped = WrappedModel(model)

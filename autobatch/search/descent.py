@@ -28,6 +28,7 @@ class Descent:
         self.runner, self.settings = runner, settings
         self.measurements: list[Measurement] = []
         self.trials: list[Trial] = []
+        self.rates: dict[int, float] = {}  # samples a second, by batch size
         self._memory, self._display = runner.memory, display
         source = runner.source
         self.ceilings = {"data" if source.is_count_known else "default_ceiling": source.count}
@@ -61,10 +62,10 @@ class Descent:
         self.try_size(request)
         return True
 
-    def try_size(self, request: Request) -> None:
+    def try_size(self, request: Request, *, timed_steps: int = 0) -> None:
         self._display.trying(request.batch_size, len(self.trials), is_probe=request.is_probe)
         self.measurements.append(Measurement(request))
-        self.runner.run(self.measurements[-1], self.controller.budget_bytes)
+        self.runner.run(self.measurements[-1], self.controller.budget_bytes, timed_steps)
 
     def _next_request(self) -> Request | None:
         """The controller's choice, made again if the memory that it is forecast to need turns out not to be there."""

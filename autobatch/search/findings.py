@@ -2,30 +2,75 @@
 
 from __future__ import annotations
 
+from torch import Tensor
+
 from autobatch.errors import NothingFitsError
 from autobatch.forecast import Curve, Forecast
 from autobatch.memory.device import Usage
 from autobatch.memory.storages import bytes_of, local_bytes
-from autobatch.report import Breakdown, Report
+from autobatch.recovery.optimizers import parameters_of, state_copies
+from autobatch.report import Advice, Breakdown, Report
+from autobatch.search.advice import Evidence, advise
 from autobatch.search.descent import Descent
 from autobatch.units import format_bytes
 
+_MEMORY_LIMITS = ("memory_limit", "device_memory", "host_memory", "out_of_memory")
+_MODULES_NAMED = 5
 
-def report_of(descent: Descent, batch_size: int) -> Report:
-    runner, memory = descent.runner, descent.runner.memory
-    usage = _usage_at(descent, batch_size)
+
+def report_of(descent: Descent, batch_size: int, largest: int, ranks_on_device: int) -> Report:
+    """`largest` is the largest size that fits, which `batch_size` is below if a smaller one is as fast."""
+    runner, memory, controller = descent.runner, descent.runner.memory, descent.controller
+    usage, limited_by = _usage_at(descent, batch_size), _limited_by(descent, largest)
+    breakdown = _breakdown(descent, usage, fits=bool(batch_size))
+    is_short = limited_by in _MEMORY_LIMITS and batch_size == largest
+    by_module = controller.forecast.growth_by_owner(batch_size or 1) if controller.forecast else {}
     return Report(
         batch_size=batch_size,
-        limited_by=_limited_by(descent, batch_size),
+        limited_by=limited_by,
         trials=descent.trials,
-        limit_bytes=descent.controller.limit_bytes,
+        limit_bytes=controller.limit_bytes,
         total_bytes=memory.total_bytes(),
+        missing_bytes=None if batch_size else _missing_bytes(descent, breakdown),
         headroom=descent.settings.headroom,
         device=str(memory.device),
-        breakdown=_breakdown(descent, usage),
+        breakdown=breakdown,
+        activations_by_module=dict(list(by_module.items())[:_MODULES_NAMED]),
+        samples_per_second=dict(sorted(descent.rates.items())),
+        advice=_advice(descent, breakdown, ranks_on_device) if is_short or ranks_on_device > 1 else [],
         notes=[*runner.workload.notes(), *_data_notes(descent)],
-        curves=_curves(descent.controller.forecast, batch_size, usage),
+        curves=_curves(controller.forecast, batch_size, usage),
     )
+
+
+def _advice(descent: Descent, breakdown: Breakdown, ranks_on_device: int) -> list[Advice]:
+    runner, memory = descent.runner, descent.runner.memory
+    idle_bytes = (
+        0 if runner.workload.has_own_optimizer else runner.census.idle_bytes(parameters_of(runner.snapshot.optimizers))
+    )
+    held_bytes = sum(breakdown.model_dump(exclude={"other_processes_bytes"}).values())
+    return advise(
+        Evidence(
+            runner.model.module,
+            breakdown,
+            min(descent.controller.limit_bytes or held_bytes, max(held_bytes, 1)),
+            memory.total_bytes(),
+            is_sharded=runner.model.is_sharded,
+            lone_unit_bytes=runner.model.lone_unit_bytes(),
+            idle_gradient_bytes=idle_bytes,
+            ranks_on_device=ranks_on_device,
+            may_defragment=memory.may_defragment(),
+        )
+    )
+
+
+def _missing_bytes(descent: Descent, breakdown: Breakdown) -> int | None:
+    """At least this much: a step that failed may have had more to allocate."""
+    budget = descent.controller.budget_bytes
+    smallest = min(descent.controller.outcomes, key=lambda outcome: outcome.request.batch_size, default=None)
+    needed = sum(breakdown.model_dump(exclude={"other_processes_bytes", "unused_reserved_bytes"}).values())
+    needed = max(needed, (smallest and smallest.reached_bytes) or 0)
+    return needed - budget if budget is not None and needed > budget else None
 
 
 def nothing_fits(report: Report) -> NothingFitsError:
@@ -39,6 +84,8 @@ def nothing_fits(report: Report) -> NothingFitsError:
         cause = f"Its peak was {format_bytes(trials[0].peak_bytes)}."
         cause = "It raised: " + "\nA larger size raised: ".join(errors) if trials[0].error else cause
         finding = f"Not even a batch of {trials[0].batch_size} fits in {format_bytes(budget)}{where}. {cause}"
+    if report.missing_bytes:
+        finding += f"\nAt least {format_bytes(report.missing_bytes)} more is needed."
     remedy = "Raise memory_limit, lower min_batch_size or headroom, or make the model or its samples smaller."
     return NothingFitsError(f"{finding}\n{remedy}\n\n{report}", report)
 
@@ -65,7 +112,7 @@ def _limited_by(descent: Descent, batch_size: int) -> str:
     return "host_memory" if descent.runner.memory.device.type == "cpu" else "device_memory"
 
 
-def _breakdown(descent: Descent, usage: Usage) -> Breakdown:
+def _breakdown(descent: Descent, usage: Usage, *, fits: bool) -> Breakdown:
     """Activations are what the batch adds to the peak of a step with no samples."""
     runner, memory = descent.runner, descent.runner.memory
     parameters = runner.model.parameters()
@@ -73,14 +120,14 @@ def _breakdown(descent: Descent, usage: Usage) -> Breakdown:
     fixed = {
         "parameters_bytes": bytes_of(parameters, memory.device),
         "gradients_bytes": local_bytes(trained, memory.device),
-        "optimizer_bytes": runner.optimizer_bytes,
+        "optimizer_bytes": _optimizer_bytes(descent, trained),
         "gathered_bytes": sum(wrapper.gathered_bytes() for wrapper in runner.model.wrappers),
     }
     tensor_peak = usage.tensor_peak_bytes or 0
     model = descent.controller.forecast
     without_samples = int(model.peak_bytes(0)) if model else (memory.in_use_bytes() or 0) + fixed["gradients_bytes"]
     without_samples = max(min(without_samples, tensor_peak), sum(fixed.values()))
-    if descent.controller.answer and without_samples > tensor_peak:  # these are not all held at the same moment
+    if fits and without_samples > tensor_peak:  # these are not all held at the same moment
         for name in ("gathered_bytes", "gradients_bytes"):
             overlap = min(fixed[name], without_samples - tensor_peak)
             fixed[name] -= overlap
@@ -94,6 +141,17 @@ def _breakdown(descent: Descent, usage: Usage) -> Breakdown:
     )
 
 
+def _optimizer_bytes(descent: Descent, trained: list[Tensor]) -> int:
+    """As measured or, if no step got as far as an update, as the optimizers are known to keep."""
+    runner, device = descent.runner, descent.runner.memory.device
+    if runner.optimizer_bytes is not None:
+        return runner.optimizer_bytes
+    if not runner.snapshot.optimizers:
+        return 2 * local_bytes(trained, device)  # AdamW's
+    groups = [(optimizer, group) for optimizer in runner.snapshot.optimizers for group in optimizer.param_groups]
+    return sum(state_copies(optimizer, group) * local_bytes(group["params"], device) for optimizer, group in groups)
+
+
 def _curves(model: Forecast | None, batch_size: int, usage: Usage) -> list[Curve]:
     """The few curves that are ever the highest, scaled to pass through the measured peak."""
     if model is None:
@@ -105,11 +163,15 @@ def _curves(model: Forecast | None, batch_size: int, usage: Usage) -> list[Curve
 
 
 def _data_notes(descent: Descent) -> list[str]:
-    scan = descent.runner.source.scan
+    source = descent.runner.source
+    scan = source.scan
+    if source.was_consumed:
+        return [f"{source.count:,} samples were read, and the data cannot be read again. Make it anew to train."]
     if not scan.is_complete:
+        of = f" of {source.count:,}" if source.is_count_known and source.count > scan.seen else ""
         found = "which differ in size" if scan.is_ragged else "all of one size"
         return [
-            f"Only {scan.seen:,} samples were looked at, {found}; a costlier one may come later. Pass lengths= or a "
-            "larger scan_seconds=, or let autobatch.train_step guard the step."
+            f"Only {scan.seen:,}{of} samples were read, {found}; a costlier one may come later. Pass lengths= "
+            "or a larger scan_seconds=, or let autobatch.train_step guard the step."
         ]
     return [f"Samples differ in size, so trials used the costliest of all {scan.seen:,}."] if scan.is_ragged else []

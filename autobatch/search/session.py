@@ -20,10 +20,10 @@ from autobatch.recovery.cleanup import clean_up
 from autobatch.recovery.oom import Cause, cause_of
 from autobatch.recovery.snapshot import Snapshot
 from autobatch.report import Report
-from autobatch.search.agreement import Agreement, warm_up
-from autobatch.search.descent import Descent
-from autobatch.search.findings import nothing_fits, report_of
+from autobatch.search.agreement import warm_up
+from autobatch.search.findings import nothing_fits
 from autobatch.search.progress import display
+from autobatch.search.stages import Stages
 from autobatch.search.trial import TrialRunner
 from autobatch.search.workload import Workload
 from autobatch.settings import SearchSettings
@@ -44,9 +44,8 @@ def search(
         model.initialize()
         if ranks.world_size > 1:
             warm_up(model, memory.device)
-        snapshot = stack.enter_context(
-            closing(Snapshot(model, memory.device, [*workload.optimizers, workload.step, loader]))
-        )
+        roots = [*workload.optimizers, workload.step, loader]
+        snapshot = stack.enter_context(closing(Snapshot(model, memory.device, roots)))
         stack.enter_context(_restored(model, memory, snapshot))
         stack.enter_context(_told_to_peers(ranks, model, memory))  # again: peers must be stopped before the reset
         source = source_of(loader, ScanOptions(settings.scan_seconds, lengths, shown.scanning))
@@ -58,25 +57,13 @@ def search(
         snapshot.free_gradients()
         runner = TrialRunner(model, memory, workload, source, snapshot)
         runner.rewind(after_failure=False)
-        descent = Descent(runner, settings, shown)
-        report = _agreed_report(descent, ranks)
+        report = Stages(runner, settings, ranks, shown).run()
+        runner.keep_only_graphs_for(report.batch_size)
         shown.finished(report.batch_size)
     if not report.batch_size:
         raise nothing_fits(report)
     logger.info("Batch size %d, limited by %s.", report.batch_size, report.limited_by)
     return report
-
-
-def _agreed_report(descent: Descent, ranks: OneRank) -> Report:
-    with ranks.alone():
-        own_batch_size = descent.run()
-    if ranks.world_size == 1:
-        return report_of(descent, own_batch_size)
-    agreement = Agreement(descent, ranks, own_batch_size)
-    report = report_of(descent, agreement.confirm())
-    is_tightest = agreement.tightest_rank == ranks.rank or own_batch_size == report.batch_size
-    limited_by = report.limited_by if is_tightest else "other_rank"
-    return report.model_copy(update={"tightest_rank": agreement.tightest_rank, "limited_by": limited_by})
 
 
 @contextmanager

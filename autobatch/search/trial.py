@@ -2,9 +2,12 @@
 
 from __future__ import annotations
 
+import copy
 import time
-from contextlib import ExitStack
+from collections.abc import Callable
+from contextlib import AbstractContextManager, ExitStack, nullcontext
 from dataclasses import dataclass, field
+from typing import Any
 
 import torch
 
@@ -14,9 +17,10 @@ from autobatch.memory.device import DeviceMemory, Usage
 from autobatch.memory.storages import bytes_of, local_bytes
 from autobatch.parallel.model import WrappedModel
 from autobatch.recovery.cleanup import clean_up
-from autobatch.recovery.compilation import uncompiled
+from autobatch.recovery.compilation import CompilationWatch, uncompiled
 from autobatch.recovery.snapshot import Snapshot
 from autobatch.search.controller import Request
+from autobatch.search.observers import GradientCensus, modules_labelled
 from autobatch.search.workload import Workload
 
 
@@ -25,6 +29,8 @@ class Measurement:
     request: Request
     usage: Usage = field(default_factory=Usage)
     seconds: float = 0.0
+    step_seconds: list[float] = field(default_factory=list)
+    allocator_retries: int = 0
 
 
 class TrialRunner:
@@ -32,40 +38,72 @@ class TrialRunner:
         self, model: WrappedModel, memory: DeviceMemory, workload: Workload, source: Source, snapshot: Snapshot
     ) -> None:
         self.model, self.memory, self.workload, self.source, self.snapshot = model, memory, workload, source, snapshot
-        self.optimizer_bytes = 0
+        self.census = GradientCensus(model)
+        self.optimizer_bytes: int | None = None
         self.sample_bytes = 0.0
+        self._remedy: Callable[[], AbstractContextManager[object]] = nullcontext
+        self._compiled_sizes: set[int] = set()
 
-    def run(self, measurement: Measurement, budget_bytes: int | None) -> None:
+    def with_remedy(self, remedy: Callable[[], AbstractContextManager[object]]) -> TrialRunner:
+        self.keep_only_graphs_for(0)
+        runner = copy.copy(self)
+        runner._remedy = remedy
+        return runner
+
+    def run(self, measurement: Measurement, budget_bytes: int | None, timed_steps: int = 0) -> None:
         """Fills in the measurement, also when the trial raises. Follow it with `rewind`."""
         batch_size, is_probe = measurement.request
-        # The second step runs beside the state that the first made. A forecast can add that up; fragmentation cannot.
-        steps = 1 if is_probe and not self.memory.fragments else 2
-        began = time.perf_counter()
+        compilation, began = CompilationWatch(), time.perf_counter()
+        if not is_probe:
+            self.keep_only_graphs_for(batch_size)
         try:
             with ExitStack() as stack:
-                if is_probe:
-                    stack.enter_context(uncompiled())
+                stack.enter_context(uncompiled() if is_probe else compilation)
+                stack.enter_context(self._remedy())
                 stack.enter_context(self.memory.capped(budget_bytes))
-                measurement.usage = stack.enter_context(self.memory.measure(trace=is_probe))
-                self._steps(batch_size, steps)
+                if is_probe and self.workload.is_training:
+                    stack.enter_context(modules_labelled(self.model.module, self.memory))
+                    stack.enter_context(self.census.taking())
+                with self.memory.measure(trace=is_probe) as measurement.usage:
+                    batch = self._steps(batch_size, is_probe)
+                self._time(measurement, batch, timed_steps)
         finally:
             measurement.seconds = time.perf_counter() - began
+            if compilation.has_compiled:
+                self._compiled_sizes.add(batch_size)
 
-    def _steps(self, batch_size: int, steps: int) -> None:
-        if self.memory.device.type == "cpu":
+    def keep_only_graphs_for(self, batch_size: int) -> None:
+        """Graphs of other sizes count against torch's recompile limit, and would make later ones dynamic."""
+        if self._compiled_sizes - {batch_size}:
+            torch.compiler.reset()
+            self._compiled_sizes.clear()
+
+    def _steps(self, batch_size: int, is_probe: bool) -> Any:
+        if self.memory.device.type == "cpu" and self.model.wrappers:
             self.model.reset()  # allocates DDP's buckets, which no census of tensors can see, inside the measurement
         self.workload.begin()
-        batch = None
-        for _ in range(2 - steps):  # a loop draws each batch while it still holds the last
-            batch = self._draw(batch_size)
-        for _ in range(steps):
-            batch = self._draw(batch_size)
+        batch = self._draw(batch_size)
+        # The second step runs beside the state that the first made. A forecast can add that up; fragmentation cannot.
+        if not is_probe or self.memory.fragments:
             self.workload.run(batch)
+        batch = self._draw(batch_size)  # while the last is still held, as in a loop
+        self.workload.run(batch)
         self.sample_bytes = local_bytes(tensors_in(batch), torch.device("cpu")) / batch_size
         states = [optimizer.state for optimizer in (*self.snapshot.optimizers, *self.workload.own_optimizers)]
         self.optimizer_bytes = bytes_of(tensors_in([list(state.values()) for state in states]), self.memory.device)
         for parameter in self.snapshot.parameters():
             parameter.grad = None
+        return None if is_probe else batch  # a forecast would take a batch that outlives the step for lasting state
+
+    def _time(self, measurement: Measurement, batch: Any, steps: int) -> None:
+        """The two steps before have warmed everything up. Loading is left out, since workers hide it."""
+        retries = self.memory.allocator_retries()
+        for _ in range(steps):
+            began = time.perf_counter()
+            self.workload.run(batch)
+            self.memory.synchronize()
+            measurement.step_seconds.append(time.perf_counter() - began)
+        measurement.allocator_retries = self.memory.allocator_retries() - retries
 
     def _draw(self, batch_size: int) -> object:
         with self.memory.loading():

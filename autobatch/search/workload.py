@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import inspect
 from collections.abc import Callable
 from contextlib import nullcontext
 from typing import Any
@@ -12,7 +11,9 @@ from torch import Tensor, nn
 from torch.optim import Optimizer
 
 from autobatch.errors import InvalidArgumentError
+from autobatch.parallel.model import unwrapped
 from autobatch.recovery.backward import is_second_backward, on_backward
+from autobatch.recovery.optimizers import needs_closure
 from autobatch.search.calls import InferredStep, LightningStep, LossFunction, is_lightning_module, loss_in
 
 
@@ -34,13 +35,13 @@ class Workload:
             raise InvalidArgumentError("Pass step= or loss_fn=, not both: a step computes its own loss.")
         self.is_training = is_training
         self.optimizers = optimizers if is_training else []
-        self._model = model
+        self._model, self._loss_fn = model, loss_fn
         self._is_inferred = step is None
         if step is None and loss_fn is None and is_lightning_module(model):
             step = LightningStep(model, device, is_training=is_training)
         self.step = step or InferredStep(model, loss_fn, device, is_training=is_training)
         self._runs_own_backward = False
-        self._assumed_adamw = False
+        self._assumed_adamw = self.has_own_optimizer = False
         # Made anew for each trial, so that each starts with no state.
         self.own_optimizers: list[Optimizer] = []
 
@@ -94,12 +95,15 @@ class Workload:
         self._runs_own_backward = True
 
     def _update(self, batch: Any) -> None:
+        def evaluate() -> Any:
+            self._zero_grad()
+            return self._backward(batch)
+
         if not self.optimizers and not self.own_optimizers:
-            self.own_optimizers = self._default_optimizers()
+            self.own_optimizers, self.has_own_optimizer = self._default_optimizers(), True
         for optimizer in self.optimizers or self.own_optimizers:
-            closure = inspect.signature(type(optimizer).step).parameters.get("closure")
-            if closure is not None and closure.default is closure.empty:  # L-BFGS
-                optimizer.step(lambda: (self._zero_grad(), self._backward(batch))[1])  # type: ignore[arg-type,return-value]
+            if needs_closure(optimizer):
+                optimizer.step(evaluate)
             else:
                 optimizer.step()
         self._zero_grad()
@@ -117,6 +121,11 @@ class Workload:
         self._assumed_adamw = bool(trained)
         kinds = ((torch.optim.AdamW, dense), (torch.optim.SparseAdam, sparse))
         return [kind(parameters, lr=1e-8) for kind, parameters in kinds if parameters]
+
+    def functions(self) -> list[object]:
+        """The user's code that a step runs, as far as it is known."""
+        hooks = ("forward", "training_step") if self.is_training else ("forward", "validation_step")
+        return [self.step, self._loss_fn, *(getattr(type(unwrapped(self._model)), hook, None) for hook in hooks)]
 
     def notes(self) -> list[str]:
         notes = []

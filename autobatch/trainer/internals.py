@@ -24,6 +24,11 @@ _NAMES = (
         for name in ("_combined_loader", "_data_fetcher", "_data_source.dataloader", "setup_data")
     ),
 )
+_FUNCTIONS = (
+    ("trainer.call", "_call_strategy_hook"),
+    ("trainer.call", "_call_lightning_module_hook"),
+    ("loggers.utilities", "_log_hyperparams"),
+)
 STEP_HOOKS = {"fit": "training_step", "validate": "validation_step", "test": "test_step", "predict": "predict_step"}
 _ABSENT = object()
 
@@ -35,11 +40,8 @@ def lightning_module_named(trainer: Any, name: str) -> Any:
 
 
 def check_private_names(trainer: Any) -> None:
-    calls = lightning_module_named(trainer, "trainer.call")
-    wanted = [(trainer, name) for name in _NAMES] + [
-        (calls, "_call_strategy_hook"),
-        (calls, "_call_lightning_module_hook"),
-    ]
+    wanted = [(trainer, name) for name in _NAMES]
+    wanted += [(lightning_module_named(trainer, module), name) for module, name in _FUNCTIONS]
     for owner, name in wanted:
         try:
             operator.attrgetter(name)(owner)

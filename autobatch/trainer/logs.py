@@ -77,11 +77,11 @@ class HeldLogs:
     def _merged(self, entries: list[_Entry]) -> tuple[Any, dict[str, Any]]:
         values, options = [entry.value for entry in entries], dict(entries[-1].options)
         weights = [self._shares[entry.piece_index] for entry in entries]
-        counts = [entry.options.get("batch_size") for entry in entries]
+        counts: list[Any] = [entry.options.get("batch_size") for entry in entries]
         is_rows = counts == [self._rows[entry.piece_index] for entry in entries]
         if None not in counts and (is_rows or len(set(counts)) > 1):  # otherwise a constant, meant for the whole batch
-            options["batch_size"] = sum(counts)  # type: ignore[arg-type]
-            weights = weights if is_rows else counts  # type: ignore[assignment]
+            options["batch_size"] = sum(counts)
+            weights = weights if is_rows else counts
         if isinstance(values[0], nn.Module):  # a torchmetrics object, which has added up the pieces itself
             return values[0], options
         reduction = options.get("reduce_fx", "mean")

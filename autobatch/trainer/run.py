@@ -14,7 +14,7 @@ from autobatch.recovery.randomness import RandomState, is_generator
 from autobatch.recovery.reachable import stateful_objects
 from autobatch.report import Report
 from autobatch.trainer.guards import EvaluationGuard, TrainingGuard
-from autobatch.trainer.internals import STEP_HOOKS, check_private_names, shadowed
+from autobatch.trainer.internals import STEP_HOOKS, check_private_names, lightning_module_named, shadowed
 from autobatch.trainer.loaders import resized, set_attributes
 from autobatch.trainer.plan import Plan
 from autobatch.trainer.trials import search_stage
@@ -74,14 +74,19 @@ class Run:
         if not self._is_settled and (known := self._plan.known_batch_size(self._stage)) is not None:
             self._use(known)
         set_up(trainer)
-        if not (trainer.strategy.restore_checkpoint_after_setup and trainer.ckpt_path):
+        if not trainer.strategy.restore_checkpoint_after_setup:
             self._settle()
 
     def _restore(self, restore: Callable[..., None], *args: Any, **kwargs: Any) -> None:
         """FSDP reads the checkpoint, and so the size, only once the optimizers are made."""
         restore(*args, **kwargs)
-        if self._trainer.strategy.restore_checkpoint_after_setup and self._settle() and self._stage == "fit":
+        trainer = self._trainer
+        if not (trainer.strategy.restore_checkpoint_after_setup and self._settle()):
+            return
+        if self._stage == "fit":
             restore(*args, **kwargs)  # into the new optimizers
+        if trainer.enable_autolog_hparams:  # they were logged with the old size
+            lightning_module_named(trainer, "loggers.utilities")._log_hyperparams(trainer)
 
     def _set_up_optimizers(self, set_up: Callable[[Any], None], trainer: Any) -> None:
         self._mark_randomness([])

@@ -10,7 +10,7 @@ from typing import Any
 
 import torch
 
-from autobatch.data.sources import Together
+from autobatch.data.sources import LoaderGroup
 from autobatch.guard.pacing import Pacer
 from autobatch.parallel.model import WrappedModel
 from autobatch.report import Report
@@ -77,8 +77,9 @@ def search_stage(trainer: Any, stage: str, plan: Plan) -> Report | None:
     if combined is None:
         return None
     loaders = list(combined.flattened)
+    searches: list[tuple[int | None, Any]]
     if stage == "fit":  # training takes a batch from each at once
-        searches = [(None, loaders[0] if combined.iterables is loaders[0] else Together(combined.iterables))]
+        searches = [(None, loaders[0] if combined.iterables is loaders[0] else LoaderGroup(combined.iterables))]
     else:
         searches = [(index if len(loaders) > 1 else None, loader) for index, loader in enumerate(loaders)]
     is_guarded = stage == "fit" and trainer.lightning_module.automatic_optimization

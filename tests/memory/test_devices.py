@@ -52,8 +52,9 @@ def driven_as(module, step):
     """A search on the CPU that takes its figures from a made-up accelerator module."""
     backend = mock.patch("autobatch.search.session.memory_of", lambda _: AcceleratorMemory(torch.device("mps")))
     random_state = mock.patch("autobatch.recovery.snapshot.RandomState")
+    autograd = mock.patch("autobatch.recovery.cleanup._flush_autograd_queue")
     model = nn.Linear(2, 2)
-    with backend, random_state, mock.patch.object(torch, "mps", module):
+    with backend, random_state, autograd, mock.patch.object(torch, "mps", module):
         return autobatch.tune(model, DataLoader(torch.ones(5000, 2)), step=lambda x: step(model, x), headroom=0)
 
 

@@ -174,3 +174,23 @@ def test_a_compiled_model_is_probed_eagerly_and_confirmed_compiled():
     assert autobatch.find_batch_size(model, DataLoader(X)) == 40
     model(X)
     assert compiled_sizes == [40]
+
+
+@pytest.mark.parametrize("dynamic", [None, False])
+def test_many_compiled_trials_do_not_use_up_the_recompile_limit(dynamic):
+    torch._dynamo.reset()
+    compiled_sizes, ran_compiled = [], []
+
+    def backend(graph, inputs):
+        compiled_sizes.append(max(tensor.shape[0] for tensor in inputs))  # fails if the graph is dynamic
+        return lambda *inputs: (ran_compiled.append(None), graph(*inputs))[1]
+
+    net = torch.compile(nn.Linear(4, 3), backend=backend, dynamic=dynamic)
+    model = nn.Sequential(net, nn.Identity())
+    with inject_oom(model[1], above=150):
+        assert autobatch.find_batch_size(model, DataLoader(torch.ones(10**5, 4)), start=10**5, headroom=0) in (149, 150)
+    assert len(compiled_sizes) > 8
+    ran_compiled.clear()
+    for rows in range(150, 143, -1) if dynamic is False else [150]:
+        model(torch.ones(rows, 4))
+    assert len(ran_compiled) == (7 if dynamic is False else 1)

@@ -1,0 +1,106 @@
+"""`budget_sampler`: measuring how many rows fit at each length."""
+
+from __future__ import annotations
+
+from bisect import bisect_left, bisect_right
+from collections.abc import Sequence
+from itertools import cycle, islice
+from typing import Any
+
+from torch import nn
+from torch.utils.data import DataLoader, IterableDataset
+
+from autobatch.data.buckets import BUCKET_RATIO, BudgetSampler
+from autobatch.data.costliest import checked_lengths, cost_of, extents_of
+from autobatch.data.loaders import is_prepared
+from autobatch.data.sources import check_lengths_cover, keys_of
+from autobatch.errors import InvalidArgumentError
+from autobatch.parallel.ranks import current_ranks
+from autobatch.recovery.randomness import RandomState, is_generator
+from autobatch.recovery.reachable import stateful_objects
+from autobatch.search.api import tune
+from autobatch.settings import Settings
+
+_SCAN_SECONDS = 1.0
+
+
+class _Order(Settings):
+    shuffle: bool
+    seed: int
+
+
+def budget_sampler(
+    model: nn.Module,
+    loader: DataLoader[Any],
+    *,
+    lengths: Sequence[int] | None = None,
+    shuffle: bool = True,
+    seed: int = 0,
+    headroom: float = 0.1,
+    **search: Any,
+) -> BudgetSampler:
+    """A batch sampler that groups similar lengths and fills each batch as far as memory allows.
+
+    Use it as `DataLoader(dataset, batch_sampler=sampler, collate_fn=collate_fn)`. It runs one search for each halving
+    of the length. With several ranks, call it on all with the whole data set: it shares the batches out itself.
+
+    Args:
+        loader: Gives the map-style data set and the collate function.
+        lengths: Each sample's length. Without them, every sample is read once.
+        shuffle: Mix samples of similar length, and the order of the batches, anew in each epoch.
+        seed: For that mixing. The same on every rank.
+        headroom: Larger than the search's, because changing shapes fragment a GPU's memory.
+        **search: Further keywords of `tune`, such as `step`, `optimizer`, `memory_limit` and `max_batch_size`.
+    """
+    _Order.checked(shuffle=shuffle, seed=seed)
+    if not isinstance(loader, DataLoader) or is_prepared(loader) or isinstance(loader.dataset, IterableDataset):
+        raise InvalidArgumentError("budget_sampler needs a plain DataLoader over a map-style data set.")
+    if loader.batch_sampler is None or not (by_key := _lengths_by_key(loader, lengths)):
+        raise InvalidArgumentError("budget_sampler needs a loader that batches samples, and at least one sample.")
+    keys = sorted(by_key, key=by_key.__getitem__)
+    rising = [by_key[key] for key in keys]
+    rows_by_length = {}
+    for length in _anchors(rising):
+        # As many samples as are this short, all of them about this long.
+        count = bisect_right(rising, length)
+        alike = keys[bisect_left(rising, length / BUCKET_RATIO) : count][::-1]
+        drawn = list(
+            islice(cycle(alike), max(count, search.get("min_batch_size", 1) + search.get("multiple_of", 1) - 1))
+        )
+        workers = {"num_workers": loader.num_workers, "prefetch_factor": loader.prefetch_factor}
+        probe = DataLoader(loader.dataset, sampler=drawn, collate_fn=loader.collate_fn, **workers)  # type: ignore[arg-type]
+        rows_by_length[length] = tune(
+            model, probe, headroom=headroom, **{"scan_seconds": _SCAN_SECONDS, **search}
+        ).batch_size
+    ranks = current_ranks()
+    return BudgetSampler(
+        by_key,
+        rows_by_length,
+        min_batch_size=search.get("min_batch_size", 1),
+        shuffle=shuffle,
+        seed=seed,
+        rank=ranks.rank,
+        world_size=ranks.world_size,
+    )
+
+
+def _lengths_by_key(loader: DataLoader[Any], lengths: Sequence[int] | None) -> dict[int, int]:
+    random_state = RandomState([], filter(is_generator, stateful_objects([loader])))
+    try:
+        keys = sorted(set(keys_of(loader)[0]))
+        if lengths is None:
+            return {key: cost_of(extents_of(loader.dataset[key])) for key in keys}
+        checked = checked_lengths(lengths)
+        check_lengths_cover(checked, loader.dataset)
+        return {key: checked[key] for key in keys}
+    finally:
+        random_state.restore()
+
+
+def _anchors(rising: list[int]) -> list[int]:
+    """The longest length, then each time the shortest that is at least half the last, or else the next below it."""
+    anchors = [rising[-1]]
+    while anchors[-1] > rising[0]:
+        half = rising[bisect_left(rising, anchors[-1] / 2)]
+        anchors.append(half if half < anchors[-1] * 0.75 else rising[max(bisect_left(rising, anchors[-1] / 2) - 1, 0)])
+    return anchors

@@ -1,0 +1,72 @@
+"""What a trial notes beside memory, for the report."""
+
+from __future__ import annotations
+
+import re
+from collections.abc import Iterable, Iterator
+from contextlib import ExitStack, contextmanager, nullcontext
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from autobatch.data.structure import tensors_in
+from autobatch.memory.device import DeviceMemory
+from autobatch.memory.storages import local_bytes
+from autobatch.parallel.model import WrappedModel
+from autobatch.recovery.backward import on_backward
+from autobatch.recovery.graphs import leaves_behind
+
+_WRAPPER_NAMES = re.compile(r"\b(_orig_mod|_fsdp_wrapped_module|_checkpoint_wrapped_module)(\.|$)")
+_LAYER_NUMBER = re.compile(r"\b\d+(?=\.)")
+
+
+@contextmanager
+def modules_labelled(model: nn.Module, memory: DeviceMemory) -> Iterator[None]:
+    """Put each allocation of a forward pass down to the innermost module running. Repeated blocks share a name."""
+    running: list[Any] = []
+
+    def leave(*_: object) -> None:
+        if running:
+            running.pop().__exit__(None, None, None)
+
+    def enter(label: str) -> None:
+        running.append(memory.labelled(label))
+        running[-1].__enter__()
+
+    with ExitStack() as hooks:
+        for name, module in model.named_modules():
+            label = _LAYER_NUMBER.sub("*", _WRAPPER_NAMES.sub("", name).rstrip("."))
+            if label and not isinstance(module, torch.jit.ScriptModule):
+                label = f"{label} ({type(module).__name__})"
+                hooks.enter_context(module.register_forward_pre_hook(lambda *_, label=label: enter(label)))
+                hooks.enter_context(module.register_forward_hook(leave, always_call=True))
+        yield
+
+
+class GradientCensus:
+    """Which of the model's weights get a gradient while something else is being optimised."""
+
+    def __init__(self, model: WrappedModel) -> None:
+        self._model = model
+        self._reached: set[int] = set()
+        self._has_other_leaves = self._is_taken = False
+
+    @contextmanager
+    def taking(self) -> Iterator[None]:
+        """Only the first trial is looked at."""
+        with nullcontext() if self._is_taken or self._model.is_sharded else on_backward(self._note):
+            yield
+        self._is_taken = True
+
+    def _note(self, tensors: Any) -> None:
+        leaves = {id(leaf) for leaf in leaves_behind(tensors_in(tensors))}
+        own = {id(parameter) for parameter in self._model.parameters()}
+        self._reached |= leaves & own
+        self._has_other_leaves |= bool(leaves - own)
+
+    def idle_bytes(self, optimised: Iterable[Tensor]) -> int:
+        optimised_ids = set(map(id, optimised))
+        if not self._has_other_leaves and not optimised_ids & self._reached:
+            return 0
+        return local_bytes(p for p in self._model.parameters() if id(p) in self._reached - optimised_ids)

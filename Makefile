@@ -1,6 +1,9 @@
 PYTHON ?= python3
 
-.PHONY: demo test lint
+TWO_RANKS = -m torch.distributed.run --standalone --nproc-per-node 2
+BENCH = .venv-bench/bin/python
+
+.PHONY: demo test lint bench sweep gpu-check
 
 demo: .venv-demo/installed
 	.venv-demo/bin/python examples/digits.py
@@ -13,6 +16,20 @@ lint: .venv-test/installed
 	.venv-test/bin/ruff check .
 	.venv-test/bin/ruff format --check .
 	.venv-test/bin/mypy
+
+bench: .venv-bench/installed
+	tests/rigs/with-referee $(BENCH) -m benchmarks.finders cpu
+	tests/rigs/with-dry-gpu $(BENCH) -m benchmarks.finders gpu
+	$(BENCH) -m benchmarks.guard
+	$(BENCH) $(TWO_RANKS) -m benchmarks.guard
+	tests/rigs/with-referee $(BENCH) -m benchmarks.lengths
+	$(BENCH) -m benchmarks.scaling
+
+sweep: .venv-bench/installed
+	tests/rigs/with-referee $(BENCH) $(TWO_RANKS) -m benchmarks.sweep $(ARGS)
+
+gpu-check: .venv-bench/installed
+	$(BENCH) -m benchmarks.gpu_check
 
 # Each environment is named after the extra that it holds.
 .venv-%/installed: pyproject.toml

@@ -1,0 +1,155 @@
+"""What the guard costs a healthy step, and what a recovery costs.
+
+python -m benchmarks.guard
+torchrun --standalone --nproc-per-node 2 -m benchmarks.guard
+
+Bare and guarded steps alternate on one model, and the figure is the median of their differences.
+"""
+
+import logging
+import os
+import statistics
+import time
+
+import torch
+import torch.distributed as dist
+from torch import nn
+from torch.distributed.fsdp import FullyShardedDataParallel, fully_shard
+from torch.distributed.fsdp.wrap import ModuleWrapPolicy
+from torch.utils.data import DataLoader
+
+import autobatch
+from autobatch.testing import inject_oom
+from benchmarks.tables import hardware, print_table
+
+
+def seconds_of(work):
+    began = time.perf_counter()
+    work()
+    if torch.cuda.is_initialized():
+        torch.cuda.synchronize()
+    return time.perf_counter() - began
+
+
+def network(width=256):
+    return nn.Sequential(*(nn.Sequential(nn.Linear(width, width), nn.LayerNorm(width), nn.GELU()) for _ in range(4)))
+
+
+def batch_taking(seconds, step, width=256, device="cpu"):
+    rows = 256
+    for _ in range(4):
+        batch = torch.randn(rows, width, device=device)
+        taken = torch.tensor(statistics.median(seconds_of(lambda batch=batch: step(batch)) for _ in range(5)))
+        if dist.is_initialized():
+            dist.all_reduce(taken, dist.ReduceOp.MAX)
+        rows = int(rows * seconds / taken)
+    return torch.randn(rows, width, device=device)
+
+
+def row_for(name, bare_times, guarded_times, recovery=""):
+    extra = [guarded - bare for bare, guarded in zip(bare_times, guarded_times, strict=True)]
+    step, overhead = statistics.median(bare_times), statistics.median(extra)
+    quartiles = statistics.quantiles(extra)
+    error = 1.57 * (quartiles[2] - quartiles[0]) / len(extra) ** 0.5  # of a median, at about 95%
+    return {
+        "step": name,
+        "bare": f"{step * 1e3:.0f} ms",
+        "guard adds": f"{overhead * 1e3:.2f} ms ({overhead / step:.1%} ± {error / step:.1%})",
+        "a recovery adds": recovery,
+    }
+
+
+def decorated(name, model, inner, seconds, pairs, width=256, device="cpu"):
+    optimizer = torch.optim.AdamW(model.parameters(), lr=1e-5)
+
+    def loss(batch):
+        return model(batch).square().mean()
+
+    def bare(batch):
+        loss(batch).backward()
+        optimizer.step()
+        optimizer.zero_grad()
+
+    batch, guarded = batch_taking(seconds, bare, width, device), autobatch.train_step(model, optimizer)(loss)
+    times = {bare: [], guarded: []}
+    for index in range(pairs):
+        for step in list(times)[:: 1 if index % 2 else -1]:
+            times[step].append(seconds_of(lambda step=step: step(batch)))
+    recoveries = []
+    for _ in range(5):
+        step = autobatch.train_step(model, optimizer)(loss)
+        step(batch)
+        with inject_oom(inner[1] if os.environ.get("RANK", "0") == "0" else nn.Identity(), phase="backward"):
+            recoveries.append(seconds_of(lambda step=step: step(batch)) - statistics.median(times[bare]))
+    return row_for(name, times[bare], times[guarded], f"{statistics.median(recoveries) * 1e3:.0f} ms")
+
+
+def under_lightning(seconds, pairs):
+    import lightning
+
+    from autobatch.lightning import AutoBatch
+
+    class Module(lightning.LightningModule):
+        def __init__(self):
+            super().__init__()
+            self.net, self.starts = network(), []
+
+        def on_train_batch_start(self, *_):
+            self.starts.append(time.perf_counter())
+
+        def training_step(self, batch):
+            self.log("loss", loss := self.net(batch).square().mean())
+            return loss
+
+        def configure_optimizers(self):
+            return torch.optim.AdamW(self.parameters(), lr=1e-5)
+
+    def step_times(*callbacks):
+        module, quiet = Module(), {"enable_progress_bar": False, "enable_model_summary": False, "logger": False}
+        trainer = lightning.Trainer(
+            accelerator="cpu", max_epochs=1, enable_checkpointing=False, callbacks=list(callbacks), **quiet
+        )
+        trainer.fit(module, DataLoader([batch] * 13, batch_size=None))
+        return [later - earlier for earlier, later in zip(module.starts[2:], module.starts[3:], strict=False)]
+
+    logging.getLogger("lightning.pytorch").setLevel(logging.ERROR)
+    net = network()
+    batch = batch_taking(0.8 * seconds, lambda batch: net(batch).square().mean().backward())
+    bare, guarded = [], []
+    for _ in range(pairs // 10):  # a Trainer cannot alternate, so short runs do
+        bare += step_times()
+        guarded += step_times(AutoBatch(keep_batch_size=True))
+    return row_for("Lightning", bare, guarded)
+
+
+def on_two_ranks():
+    dist.init_process_group("gloo")
+    nets = [network() for _ in range(3)]
+    for module in (*nets[2], nets[2]):
+        fully_shard(module, mesh=dist.init_device_mesh("cpu", (dist.get_world_size(),)))
+    policy = ModuleWrapPolicy([nn.Sequential])
+    models = {
+        "DDP": nn.parallel.DistributedDataParallel(nets[0]),
+        "FSDP1": FullyShardedDataParallel(nets[1], device_id=torch.device("cpu"), auto_wrap_policy=policy),
+        "FSDP2": nets[2],
+    }
+    return [
+        decorated(f"{name}, 2 ranks", model, net, 0.1, 150)
+        for (name, model), net in zip(models.items(), nets, strict=True)
+    ]
+
+
+def main():
+    torch.set_num_threads(1)
+    logging.getLogger("autobatch").setLevel(logging.ERROR)
+    if "RANK" in os.environ:
+        rows = on_two_ranks()
+    else:
+        rows = [decorated("train_step", net := network(), net, 0.02, 600), under_lightning(0.02, 500)]
+    if os.environ.get("RANK", "0") == "0":
+        print(hardware())
+        print_table(rows)
+
+
+if __name__ == "__main__":
+    main()

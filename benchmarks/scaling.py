@@ -1,0 +1,44 @@
+"""How the search's time grows with depth, how near it is to its floor, and the host memory that its snapshot takes.
+
+python -m benchmarks.scaling
+"""
+
+import time
+
+import psutil
+import torch
+from torch import nn
+from torch.utils.data import DataLoader
+
+import autobatch
+from autobatch.parallel.model import WrappedModel
+from autobatch.recovery.snapshot import Snapshot
+from benchmarks.tables import hardware, print_table
+
+
+def search_seconds(layers):
+    model = nn.Sequential(*(nn.TransformerEncoderLayer(64, 2, 128, batch_first=True) for _ in range(layers)))
+    loader, runs = DataLoader(torch.randn(2000, 16, 64)), []
+    limit = autobatch.tune(model, loader, max_batch_size=128).peak_bytes
+    for _ in range(3):
+        began = time.perf_counter()
+        report = autobatch.tune(model, loader, memory_limit=limit, headroom=0)
+        runs.append((time.perf_counter() - began, report.trials[-1].seconds))
+    seconds, floor = min(runs)
+    return {"layers": layers, "search": f"{seconds:.2f} s", "its two confirming steps": f"{floor:.2f} s"}
+
+
+def snapshot_growth(mebibytes):
+    model = nn.Sequential(*(nn.Linear(2048, 2048, bias=False) for _ in range(mebibytes // 16)))
+    before = psutil.Process().memory_info().rss
+    snapshot = Snapshot(WrappedModel(model), torch.device("cpu"), [])
+    snapshot.restore()
+    grown = psutil.Process().memory_info().rss - before
+    snapshot.close()
+    return {"model": f"{mebibytes} MiB", "snapshot's resident memory": f"{grown / 2**20:.1f} MiB"}
+
+
+torch.set_num_threads(1)
+print(hardware())
+print_table([search_seconds(layers) for layers in (4, 40)])
+print_table([snapshot_growth(mebibytes) for mebibytes in (128, 1280)])

@@ -73,6 +73,8 @@ class Forecast:
 
     curves: Sequence[Curve]
     moves: Sequence[Move] = ()
+    # Whether a step may leave anything behind that grows with the batch, such as a recurrent state.
+    carries_samples: bool = True
 
     def peak_bytes(self, batch_size: float) -> float:
         return max(curve.at(batch_size) for curve in self.curves)
@@ -200,7 +202,8 @@ def _assemble(trace: Trace, curves: Mapping[int, Curve]) -> Forecast:
             levels.append(level)
         rising = move.curve is not None
         level = level.plus(curves[move.block], 1 if rising else -1)
-    return Forecast(_undominated([*levels, level]), moves)
+    carries_samples = any(curves[block].per_sample or curves[block].per_pair for block in carried)
+    return Forecast(_undominated([*levels, level]), moves, carries_samples)
 
 
 def _undominated(curves: Iterable[Curve]) -> list[Curve]:

@@ -7,6 +7,7 @@ import heapq
 import logging
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence, Sized
+from contextlib import suppress
 from dataclasses import dataclass
 from itertools import chain, cycle, islice
 from typing import Any, cast
@@ -236,6 +237,9 @@ def _stream(iterable: Iterable[Any]) -> Iterator[Any]:
             "Nothing was taken. Set some batches aside and search with those: "
             "head = list(itertools.islice(batches, 8)), then train on itertools.chain(head, batches)."
         )
+    if hasattr(iterable, "state_dict"):  # it may keep its position deep inside, as Hugging Face's streams do
+        with suppress(TypeError, RuntimeError):  # an open file, say
+            return iter(copy.deepcopy(iterable))
     return iter(copy.copy(iterable))
 
 

@@ -46,6 +46,7 @@ class MeasuredSizes:
         memory = CpuMemory()
         traces, output_bytes = {}, 0.0
         with closing(Snapshot(self._model, memory.device, [*self._roots(), leaves])) as snapshot:
+            memory.take_stock([*snapshot.tensors(), *tensors_in(whole.batch)], self._limit_bytes)
             try:
                 for size in sizes:
                     self._model.reset()

@@ -2,11 +2,12 @@
 
 from __future__ import annotations
 
-import gc
-from collections.abc import Iterator
+import weakref
+from collections.abc import Iterator, Sequence
 from contextlib import AbstractContextManager, contextmanager, nullcontext, suppress
 
 import torch
+from torch import Tensor, UntypedStorage
 
 from autobatch.forecast import Trace
 from autobatch.memory import host, profiler
@@ -22,8 +23,10 @@ class CpuMemory(DeviceMemory):
 
     def __init__(self) -> None:
         super().__init__(torch.device("cpu"))
+        self._stock: list[tuple[weakref.ref[UntypedStorage], int]] = []
         self._in_use_bytes: int | None = None
         self._limit_bytes: int | None = None
+        self._granted_bytes = 0
         self._ledger: Ledger | None = None
 
     def total_bytes(self) -> int:
@@ -35,9 +38,15 @@ class CpuMemory(DeviceMemory):
         return self._limit_bytes
 
     def in_use_bytes(self) -> int:
-        if self._in_use_bytes is None:
-            gc.collect()
-            self._in_use_bytes = sum(storage.nbytes() for storage in live_storages(self.device))
+        return self._count(()) if self._in_use_bytes is None else self._in_use_bytes
+
+    def take_stock(self, known: Sequence[Tensor], limit_bytes: int | None) -> None:
+        self._count(known)
+        super().take_stock(known, limit_bytes)
+
+    def _count(self, known: Sequence[Tensor]) -> int:
+        self._stock = [(weakref.ref(storage), storage.nbytes()) for storage in live_storages(self.device, known)]
+        self._in_use_bytes = sum(nbytes for _, nbytes in self._stock)
         return self._in_use_bytes
 
     def tested_limit_bytes(self, wanted_bytes: int) -> int:
@@ -45,16 +54,18 @@ class CpuMemory(DeviceMemory):
 
         The pages are never touched, so this costs one refusal where bisecting would cost several whole steps.
         """
-        held = self.in_use_bytes()
+        start = held = self.in_use_bytes()
         enough = min(wanted_bytes, self.limit_bytes())
         ballast = []
         with suppress(RuntimeError, MemoryError):
             while held < enough:
-                nbytes = min(max(int((held - self.in_use_bytes()) * _BALLAST_STEP), 1024), enough - held)
-                ballast.append(torch.empty(nbytes, dtype=torch.uint8, device=self.device))
-                held += nbytes
+                # What was granted before is taken in a few large steps.
+                nbytes = max(int((held - start) * _BALLAST_STEP), (self._granted_bytes - held) // 8, 2048)
+                ballast.append(torch.empty(min(nbytes, enough - held), dtype=torch.uint8, device=self.device))
+                held += ballast[-1].nbytes
         if held < enough:
             self._limit_bytes = held
+        self._granted_bytes = held
         return self.limit_bytes()
 
     def capped(self, budget_bytes: int | None) -> AbstractContextManager[None]:
@@ -95,3 +106,5 @@ class CpuMemory(DeviceMemory):
     def release(self) -> None:
         super().release()
         host.trim_heap()
+        if self._stock:
+            self._in_use_bytes = sum(nbytes for storage, nbytes in self._stock if storage() is not None)

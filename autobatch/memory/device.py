@@ -4,13 +4,17 @@ from __future__ import annotations
 
 import gc
 from abc import ABC, abstractmethod
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import AbstractContextManager, contextmanager, nullcontext
 from dataclasses import dataclass
 
 import torch
+from torch import Tensor
 
 from autobatch.forecast import Forecast, Trace
+from autobatch.memory.storages import bytes_of
+
+_NEGLIGIBLE_SHARE = 0.003
 
 
 @dataclass
@@ -45,6 +49,12 @@ class DeviceMemory(ABC):
     @abstractmethod
     def measure(self, *, trace: bool = False) -> AbstractContextManager[Usage]:
         """Measure the enclosed work. With `trace`, record each allocation if the device can."""
+
+    def take_stock(self, known: Sequence[Tensor], limit_bytes: int | None) -> None:
+        """Collect garbage, which is slow, only if enough memory is held beside the `known` tensors to matter."""
+        unexplained_bytes = (self.in_use_bytes() or 0) - bytes_of(known, self.device)
+        if unexplained_bytes > _NEGLIGIBLE_SHARE * (limit_bytes or self.limit_bytes() or 0):
+            self.release()
 
     def other_processes_bytes(self) -> int:
         return 0

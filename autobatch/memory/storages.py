@@ -5,6 +5,7 @@ from __future__ import annotations
 import gc
 from collections import Counter
 from collections.abc import Iterable, Iterator
+from itertools import compress
 
 import torch
 from torch import Tensor, UntypedStorage
@@ -60,9 +61,17 @@ def free_unshared(tensors: Iterable[Tensor]) -> None:
             storage.resize_(0)
 
 
-def live_storages(device: torch.device) -> list[UntypedStorage]:
-    """The storage of every tensor that Python can reach. The CPU allocator keeps no count of its own."""
+def live_storages(device: torch.device, known: Iterable[Tensor] = ()) -> list[UntypedStorage]:
+    """The storage of every tensor that Python can reach. The CPU allocator keeps no count of its own.
+
+    After `gc.freeze()`, the tensors from before it are found only if they are `known`.
+    """
+    things, kinds = gc.get_objects(), _with_subclasses(Tensor)
     with torch._C.DisableTorchFunction():
-        tensors = [thing for thing in gc.get_objects() if isinstance(type(thing), torch._C._TensorMeta)]
+        tensors = [*known, *compress(things, map(kinds.__contains__, map(type, things)))]  # there may be millions
         gradients = [tensor.grad for tensor in tensors if is_leaf(tensor) and tensor.grad is not None]
         return storages_of(tensors + gradients, device)
+
+
+def _with_subclasses(kind: type) -> set[type]:
+    return {kind}.union(*map(_with_subclasses, kind.__subclasses__()))

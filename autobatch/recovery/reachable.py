@@ -26,7 +26,14 @@ _MOST_OBJECTS = 100_000
 
 def stateful_objects(roots: Iterable[object]) -> list[object]:
     """Modules, optimizers, schedulers, gradient scalers, generators and trainable tensors near the roots."""
-    found = []
+    return list(filter(_is_stateful, _objects_near(roots)))
+
+
+def tensors_near(roots: Iterable[object]) -> list[Tensor]:
+    return [thing for thing in _objects_near(roots) if isinstance(thing, Tensor)]
+
+
+def _objects_near(roots: Iterable[object]) -> list[object]:
     pending = deque((root, 0) for root in roots)
     seen: dict[int, object] = {}
     while pending and len(seen) < _MOST_OBJECTS:
@@ -34,13 +41,11 @@ def stateful_objects(roots: Iterable[object]) -> list[object]:
         if id(thing) in seen or isinstance(thing, str | bytes | int | float | type | types.ModuleType | None):
             continue
         seen[id(thing)] = thing
-        if _is_stateful(thing):
-            found.append(thing)
         if isinstance(thing, nn.Module):
             pending.extend((child, depth) for child in thing.children())
         if depth < _DEPTH and not isinstance(thing, Tensor):
             pending.extend((referent, depth + 1) for referent in _referents(thing))
-    return found
+    return list(seen.values())
 
 
 def _is_stateful(thing: object) -> bool:

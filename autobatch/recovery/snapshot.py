@@ -41,6 +41,10 @@ class Snapshot:
     def parameters(self) -> list[Tensor]:
         return list(self._parameters.values())
 
+    def tensors(self) -> list[Tensor]:
+        """All that `restore` puts back."""
+        return self._bindings.tensors()
+
     def adopt(self, optimizer: Optimizer) -> None:
         """Take in an optimizer that was out of reach, just before its first update."""
         if not any(optimizer is known for known in self.optimizers):

@@ -59,12 +59,19 @@ class Descent:
     def _try_next(self) -> bool:
         if (request := self._next_request()) is None:
             return False
-        self.try_size(request)
+        self.try_size(request, first_step_size=None if request.is_probe else self._small_first_step())
         return True
 
-    def try_size(self, request: Request, *, timed_steps: int = 0) -> None:
+    def _small_first_step(self) -> int | None:
+        """The probes were first steps, so the forecast vouches for the one at its own size, and only there."""
+        model, is_first = self.controller.forecast, all(trial.is_probe and trial.fits for trial in self.trials)
+        if self._memory.fragments or model is None or model.carries_samples or not is_first:
+            return None
+        return self.trials[0].batch_size
+
+    def try_size(self, request: Request, *, first_step_size: int | None = None, timed_steps: int = 0) -> None:
         self._display.trying(request.batch_size, len(self.trials), is_probe=request.is_probe)
-        self.measurements.append(Measurement(request))
+        self.measurements.append(Measurement(request, first_step_size))
         self.runner.run(self.measurements[-1], self.controller.budget_bytes, timed_steps)
 
     def _next_request(self) -> Request | None:

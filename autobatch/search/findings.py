@@ -24,6 +24,7 @@ def report_of(descent: Descent, batch_size: int, largest: int, ranks_on_device: 
     usage, limited_by = _usage_at(descent, batch_size), _limited_by(descent, largest)
     breakdown = _breakdown(descent, usage, fits=bool(batch_size))
     is_short = limited_by in _MEMORY_LIMITS and batch_size == largest
+    advice = _advice(descent, breakdown, ranks_on_device)
     by_module = controller.forecast.growth_by_owner(batch_size or 1) if controller.forecast else {}
     return Report(
         batch_size=batch_size,
@@ -37,7 +38,7 @@ def report_of(descent: Descent, batch_size: int, largest: int, ranks_on_device: 
         breakdown=breakdown,
         activations_by_module=dict(list(by_module.items())[:_MODULES_NAMED]),
         samples_per_second=dict(sorted(descent.rates.items())),
-        advice=_advice(descent, breakdown, ranks_on_device) if is_short or ranks_on_device > 1 else [],
+        advice=[each for each in advice if is_short or each.kind == "shared_device"],
         notes=[*runner.workload.notes(), *_data_notes(descent)],
         curves=_curves(controller.forecast, batch_size, usage),
     )

@@ -18,6 +18,7 @@ from autobatch.parallel.model import WrappedModel
 from autobatch.parallel.ranks import OneRank, current_ranks
 from autobatch.recovery.cleanup import clean_up
 from autobatch.recovery.oom import Cause, cause_of
+from autobatch.recovery.reachable import tensors_near
 from autobatch.recovery.snapshot import Snapshot
 from autobatch.report import Report
 from autobatch.search.agreement import warm_up
@@ -57,6 +58,8 @@ def search(
         snapshot.free_gradients()
         runner = TrialRunner(model, memory, workload, source, snapshot)
         runner.rewind(after_failure=False)
+        limit_bytes = settings.memory_limit and settings.memory_limit.in_bytes(memory.total_bytes())
+        memory.take_stock([*snapshot.tensors(), *tensors_near([loader])], limit_bytes)
         report = Stages(runner, settings, ranks, shown).run()
         runner.keep_only_graphs_for(report.batch_size)
         shown.finished(report.batch_size)

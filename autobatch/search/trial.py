@@ -27,6 +27,8 @@ from autobatch.search.workload import Workload
 @dataclass
 class Measurement:
     request: Request
+    # The first step only makes the optimizer's state. Where it is known to leave nothing else, it may be this small.
+    first_step_size: int | None = None
     usage: Usage = field(default_factory=Usage)
     seconds: float = 0.0
     step_seconds: list[float] = field(default_factory=list)
@@ -65,7 +67,7 @@ class TrialRunner:
                     stack.enter_context(modules_labelled(self.model.module, self.memory))
                     stack.enter_context(self.census.taking())
                 with self.memory.measure(trace=is_probe) as measurement.usage:
-                    batch = self._steps(batch_size, is_probe)
+                    batch = self._steps(batch_size, is_probe, measurement.first_step_size)
                 self._time(measurement, batch, timed_steps)
         finally:
             measurement.seconds = time.perf_counter() - began
@@ -78,13 +80,16 @@ class TrialRunner:
             torch.compiler.reset()
             self._compiled_sizes.clear()
 
-    def _steps(self, batch_size: int, is_probe: bool) -> Any:
+    def _steps(self, batch_size: int, is_probe: bool, first_step_size: int | None) -> Any:
         if self.memory.device.type == "cpu" and self.model.wrappers:
             self.model.reset()  # allocates DDP's buckets, which no census of tensors can see, inside the measurement
         self.workload.begin()
+        if first_step_size is not None:
+            with uncompiled():
+                self.workload.run(self._draw(first_step_size))
         batch = self._draw(batch_size)
         # The second step runs beside the state that the first made. A forecast can add that up; fragmentation cannot.
-        if not is_probe or self.memory.fragments:
+        if self.memory.fragments or (not is_probe and first_step_size is None):
             self.workload.run(batch)
         batch = self._draw(batch_size)  # while the last is still held, as in a loop
         self.workload.run(batch)

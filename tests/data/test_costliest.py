@@ -129,7 +129,7 @@ def test_a_partial_scan_is_reported_and_points_to_the_decorator():
     )
     with ticking(0.01):
         report = autobatch.tune(token_model(), loader, scan_seconds=1, max_batch_size=4)
-    assert "Only 99 of 1,000,000 samples" in report.notes[-1]
+    assert "Only 100 of 1,000,000 samples" in report.notes[-1]
     assert "autobatch.train_step" in report.notes[-1]
 
 

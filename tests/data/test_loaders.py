@@ -8,13 +8,16 @@ from accelerate.data_loader import prepare_data_loader
 from torch import nn
 from torch.utils import data
 from torch.utils.data import DataLoader
-from torchdata.stateful_dataloader import StatefulDataLoader
 
 import autobatch
 from tests.checks import assert_identical
 
 pytestmark = pytest.mark.filterwarnings("ignore")
 ROWS = torch.arange(120.0).view(30, 4)
+
+
+def stateful(*args, **options):
+    return pytest.importorskip("torchdata.stateful_dataloader").StatefulDataLoader(*args, **options)
 
 
 class Stream(data.IterableDataset):
@@ -60,7 +63,7 @@ LOADERS = {
         lambda: DataLoader(ROWS, 4, True, num_workers=1, persistent_workers=True, pin_memory=True),
         30,
     ),
-    "stateful": (lambda: StatefulDataLoader(ROWS, 4, shuffle=True, generator=seeded()), 30),
+    "stateful": (lambda: stateful(ROWS, 4, shuffle=True, generator=seeded()), 30),
     "prepared": (lambda: prepare_data_loader(DataLoader(ROWS, 4), num_processes=2, process_index=0), 15),
     "list": (lambda: list(ROWS.split(4)), 30),
 }
@@ -83,18 +86,17 @@ def test_the_search_does_not_disturb_an_epoch_in_progress(name):
 
 
 def test_a_saved_position_is_not_used_up():
-    loader = StatefulDataLoader(ROWS, 4, shuffle=True, generator=seeded())
+    loader = stateful(ROWS, 4, shuffle=True, generator=seeded())
     batches = iter(loader)
     next(batches)
-    resumed = StatefulDataLoader(ROWS, 4, shuffle=True, generator=seeded())
+    resumed = stateful(ROWS, 4, shuffle=True, generator=seeded())
     resumed.load_state_dict(loader.state_dict())
     assert autobatch.find_batch_size(nn.Linear(4, 2), resumed) == 30
     assert_identical(list(resumed), list(batches))
 
 
 def test_a_hugging_face_stream():
-    import datasets
-
+    datasets = pytest.importorskip("datasets")
     stream = datasets.Dataset.from_dict({"input": ROWS.tolist()}).to_iterable_dataset().with_format("torch")
     loader = DataLoader(stream, 4)
     batches = iter(loader)
@@ -132,7 +134,7 @@ def test_a_stream_that_draws_on_an_iterator_out_of_sight_is_reported():
     assert "30 samples were read" in str(report.notes)
 
 
-@pytest.mark.parametrize("kind", [DataLoader, StatefulDataLoader, lambda rows, **options: Tagged(rows, "x", **options)])
+@pytest.mark.parametrize("kind", [DataLoader, stateful, lambda rows, **options: Tagged(rows, "x", **options)])
 def test_resizing_keeps_every_setting(kind):
     settings = {
         "sampler": data.RandomSampler(ROWS),

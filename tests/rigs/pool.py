@@ -48,7 +48,7 @@ def free_port():
 class Pool:
     def __init__(self, rig, ranks):
         prefix = launcher(rig)
-        environment = {**os.environ, "OMP_NUM_THREADS": "1", "PYTHONPATH": str(ROOT), "DRY_GPU_MIB": "40960"}
+        environment = {**os.environ, "OMP_NUM_THREADS": "1", "DRY_GPU_MIB": "40960"}
         if ranks:
             environment |= {"MASTER_ADDR": "127.0.0.1", "MASTER_PORT": str(free_port()), "WORLD_SIZE": str(ranks)}
             environment |= {"GLOO_SOCKET_IFNAME": "lo", "LOCAL_WORLD_SIZE": str(ranks)}

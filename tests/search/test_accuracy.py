@@ -1,14 +1,16 @@
 """The answer against ground truth: bisection under the referee, and plain training on the GPU."""
 
 import gc
+from unittest import mock
 
 import pytest
 import torch
+from torch.nn import functional as F
 
 import autobatch
 from tests.rigs import card, referee
 from tests.rigs.card import GiB
-from tests.workloads import ON_GPU, SMALL, SampleCounter, largest_passing, survives
+from tests.workloads import ON_GPU, SMALL, MiB, SampleCounter, largest_passing, survives
 
 
 @pytest.mark.referee
@@ -65,6 +67,45 @@ def test_the_users_own_gradients_are_not_counted_twice():
     without = autobatch.find_batch_size(work.model, work.loader(), memory_limit=limit)
     work.loss(next(iter(work.loader()))).backward()
     assert autobatch.find_batch_size(work.model, work.loader(), memory_limit=limit) == without
+
+
+@pytest.mark.referee
+def test_a_first_step_that_takes_more_than_the_rest_is_counted():
+    work = SMALL["contrastive"][0]()
+
+    def initialize_from_data(module, inputs):
+        if not hasattr(module, "spread"):
+            module.spread = float(inputs[0].repeat(1, 64).std())
+
+    work.model.register_forward_pre_hook(initialize_from_data)
+    limit = referee.live() + 8 * MiB
+    size = autobatch.find_batch_size(work.model, work.loader(), memory_limit=limit, headroom=0)
+    work.loss_fn = F.cross_entropy
+    work.dataset.tensors[1].zero_()
+    assert 0.95 * limit < referee.peak_of(lambda: work.train(size)) <= limit
+
+
+@pytest.mark.referee
+def test_garbage_is_collected_only_where_there_is_enough_to_matter():
+    work = SMALL["conv"][0]()
+    options = {"memory_limit": referee.live() + SMALL["conv"][1]}
+    with mock.patch("gc.collect", side_effect=gc.collect) as collect:
+        clean = autobatch.find_batch_size(work.model, work.loader(), **options)
+        assert not collect.called
+        cycle = [torch.empty(8 * MiB, dtype=torch.uint8)]
+        cycle.append(cycle)
+        gc.collect()  # into the oldest generation, where it would stay for long
+        del cycle
+        assert autobatch.find_batch_size(work.model, work.loader(), **options) == clean
+
+
+@pytest.mark.referee
+def test_a_frozen_collector_hides_neither_model_nor_data():
+    work = SMALL["heavy-mlp"][0]()
+    options = {"memory_limit": referee.live() + SMALL["heavy-mlp"][1]}
+    expected = autobatch.find_batch_size(work.model, work.loader(), **options)
+    gc.freeze()
+    assert autobatch.find_batch_size(work.model, work.loader(), **options) == pytest.approx(expected, rel=0.005)
 
 
 @pytest.mark.referee

@@ -141,17 +141,19 @@ def test_the_update_is_run_only_for_a_step_that_leaves_it_to_autobatch(step, is_
     assert bool(updates) == is_updated
 
 
-def test_a_whole_trial_runs_two_steps_at_the_size_asked_for():
+@pytest.mark.parametrize(("keeps_output", "first_step_size"), [(False, 2), (True, 40)])
+def test_a_trials_second_step_runs_beside_all_that_a_first_leaves(keeps_output, first_step_size):
     model, seen = nn.Linear(4, 3), []
     optimizer = torch.optim.Adam(model.parameters())
 
     def loss_fn(output, target):
         seen.append((len(output), bool(optimizer.state)))
+        model.last_output = output.detach() if keeps_output else None
         return F.cross_entropy(output, target)
 
     loader = DataLoader(TensorDataset(X, torch.arange(40) % 3), 64, drop_last=True)
     assert autobatch.find_batch_size(model, loader, loss_fn=loss_fn, optimizer=optimizer) == 40
-    assert seen[-2:] == [(40, False), (40, True)]
+    assert seen[-2:] == [(first_step_size, False), (40, True)]
 
 
 def test_eval_has_a_size_of_its_own():

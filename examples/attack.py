@@ -1,7 +1,9 @@
-"""An attack with L-BFGS on a large transformer: from about 800 rows on a 40 GiB GPU to 4,096.
+"""An attack with L-BFGS on a large transformer: from under 1,000 rows on a 40 GiB GPU to 4,096.
 
-With no such GPU:  tests/rigs/with-dry-gpu python examples/attack.py
+With no such GPU:  DRY_GPU_MIB=40960 tests/rigs/with-dry-gpu python examples/attack.py
 """
+
+import os
 
 import torch
 from torch import nn
@@ -9,6 +11,7 @@ from torch.utils.data import DataLoader
 
 import autobatch
 
+os.environ.setdefault("PYTORCH_ALLOC_CONF", "expandable_segments:True")  # recomputation fragments the memory
 with torch.device("cuda"):
     model = nn.Transformer(d_model=4096, batch_first=True)
 sequences = torch.randn(1, 10, 4096).expand(4096, -1, -1)

@@ -41,9 +41,13 @@ class Update:
         brought = next((vars(each)["scaler"] for each in optimizers if vars(each).get("scaler") is not None), None)
         self.scaler: Any = brought or scaler
         self._steps_scaler = brought is None and scaler is not None
+        self._gradient_states = [vars(each)["gradient_state"] for each in optimizers if "gradient_state" in vars(each)]
         self.is_first = True
 
     def scale(self, loss: Tensor) -> Tensor:
+        """As Accelerate's `backward` does, for an optimizer of its own, and as the scaler asks."""
+        if self._gradient_states and (window := self._gradient_states[0].num_steps) > 1:
+            loss = loss / window
         return loss if self.scaler is None else self.scaler.scale(loss)
 
     def prepare(self, memory: DeviceMemory) -> None:
@@ -86,8 +90,7 @@ class Update:
 
     def _is_due(self) -> bool:
         """False inside `accelerator.accumulate`, until its last batch."""
-        states = (vars(optimizer).get("gradient_state") for optimizer in self.optimizers)
-        return bool(self.optimizers) and all(state is None or state.sync_gradients for state in states)
+        return bool(self.optimizers) and all(state.sync_gradients for state in self._gradient_states)
 
 
 def raise_if_interrupted(error: BaseException, optimizers: list[Optimizer]) -> None:

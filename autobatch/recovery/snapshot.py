@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Iterable
+from weakref import WeakKeyDictionary
 
 import torch
 from torch import Tensor, nn
@@ -11,6 +12,7 @@ from torch.optim import Optimizer
 from autobatch.parallel.model import WrappedModel, is_wrapper_module
 from autobatch.recovery.bindings import Bindings
 from autobatch.recovery.gradients import EarlierGradients
+from autobatch.recovery.optimizers import parameters_of
 from autobatch.recovery.randomness import RandomState, is_generator
 from autobatch.recovery.reachable import stateful_objects
 from autobatch.recovery.vault import Vault
@@ -24,7 +26,9 @@ class Snapshot:
         self._vault = Vault()
         self._gradient_vault = Vault()
         self._parameters: dict[int, Tensor] = {}
-        self.optimizers: list[Optimizer] = []
+        self._optimizers: list[Optimizer] = []
+        # Weak, because a step may make an optimizer for each batch, whose memory training would not hold on to.
+        self._adopted: WeakKeyDictionary[Optimizer, Bindings] = WeakKeyDictionary()
         things = stateful_objects([model.module, *roots])
         devices = {device, *(parameter.device for parameter in model.parameters())}
         self.random_state = RandomState(devices, filter(is_generator, things))
@@ -38,8 +42,13 @@ class Snapshot:
         self._vault.add(self._bindings.tensors())
         self._gradient_vault.add(self._gradients.tensors())
 
+    @property
+    def optimizers(self) -> list[Optimizer]:
+        return [*self._optimizers, *self._adopted]
+
     def parameters(self) -> list[Tensor]:
-        return list(self._parameters.values())
+        strays = (parameter for parameter in parameters_of(self._adopted) if id(parameter) not in self._parameters)
+        return [*self._parameters.values(), *strays]
 
     def tensors(self) -> list[Tensor]:
         """All that `restore` puts back."""
@@ -48,8 +57,9 @@ class Snapshot:
     def adopt(self, optimizer: Optimizer) -> None:
         """Take in an optimizer that was out of reach, just before its first update."""
         if not any(optimizer is known for known in self.optimizers):
-            self._add(optimizer)
-            self._vault.add(self._bindings.tensors())
+            bindings = self._adopted[optimizer] = Bindings()
+            bindings.add(vars(optimizer))
+            self._vault.add(bindings.tensors())
 
     def _add(self, thing: object) -> None:
         if isinstance(thing, Tensor):
@@ -63,7 +73,7 @@ class Snapshot:
             for parameter in thing.parameters(recurse=False):
                 self._add(parameter)
         elif isinstance(thing, Optimizer):
-            self.optimizers.append(thing)
+            self._optimizers.append(thing)
             self._bindings.add_object(thing)
             for group in thing.param_groups:
                 for parameter in group["params"]:
@@ -77,9 +87,10 @@ class Snapshot:
 
     def restore(self) -> None:
         """Put back all but the gradients, on a model that was just reset. Can be repeated."""
-        for parameter in self._parameters.values():
+        for parameter in self.parameters():
             parameter.grad = None
-        self._bindings.restore()
+        for bindings in (*self._adopted.values(), self._bindings):  # the older record has the last word
+            bindings.restore()
         self._vault.restore()
         self.random_state.restore()
         torch.clear_autocast_cache()

@@ -6,6 +6,7 @@ import ctypes
 import tempfile
 from collections.abc import Iterable, Iterator
 from typing import IO
+from weakref import WeakKeyDictionary
 
 import torch
 from torch import Tensor, UntypedStorage
@@ -20,24 +21,24 @@ _HOST_MOST_BYTES = 16 * 2**30
 
 
 class Vault:
-    """Copies whole storages, so that views and ties survive.
+    """Copies whole storages, so that views and ties survive, and keeps none of them alive.
 
     An accelerator's go to host memory, up to a bound. The CPU's, and what is past the bound, go to a temporary file.
     """
 
     def __init__(self) -> None:
-        self._copies: dict[int, tuple[UntypedStorage, int, Tensor | int]] = {}
+        self._copies: WeakKeyDictionary[UntypedStorage, tuple[int, Tensor | int]] = WeakKeyDictionary()
         self._file: IO[bytes] | None = None
         self._host_room_bytes: float | None = None
 
     def add(self, tensors: Iterable[Tensor]) -> None:
         for storage in storages_of(tensors):
-            if storage.nbytes() and id(storage) not in self._copies:
+            if storage.nbytes() and storage not in self._copies:
                 copy = _as_bytes(storage).cpu() if self._take_host_room(storage) else self._write(storage)
-                self._copies[id(storage)] = storage, storage.nbytes(), copy
+                self._copies[storage] = storage.nbytes(), copy
 
     def restore(self) -> None:
-        for storage, nbytes, copy in self._copies.values():
+        for storage, (nbytes, copy) in list(self._copies.items()):
             if storage.nbytes() < nbytes:
                 storage.resize_(nbytes)
             if isinstance(copy, Tensor):

@@ -183,7 +183,7 @@ class Controller:
         # A forecast that keeps pointing near the same size, and is wrong each time, is no longer followed.
         tried = [size for size, is_probe in (outcome.request for outcome in self.outcomes) if not is_probe]
         is_guided = sum(tried[-1] / 2 < size < tried[-1] * 2 for size in tried) < _GUIDED_TRIALS
-        tolerance = 0.04 if self._fragments else 0.015
+        tolerance = 0.04 if self._fragments and self._settings.headroom else 0.015
         if guess is not None and guess <= confirmed * (1 + tolerance) and guess < top + 1 and confirmed:
             return confirmed
         if not failures:
@@ -226,7 +226,9 @@ class Controller:
             if size < self._settings.smallest_batch_size:
                 break
             if (size, budget) not in self._rehearsed:
-                self._rehearsed[size, budget] = self._rehearse(model, size, budget)
+                # Training has the headroom too. With it the cache is flushed later, which can turn out worse.
+                caps = sorted({budget, self.limit_bytes or budget})
+                self._rehearsed[size, budget] = all(self._rehearse(model, size, cap) for cap in caps)
             if self._rehearsed[size, budget]:
                 return size
             size = self._settings.round_down(size - max(1, size * _REHEARSAL_STEP * (1 + rehearsal // 8)))

@@ -21,6 +21,7 @@ from autobatch.units import format_bytes
 logger = logging.getLogger("autobatch")
 # Beside those that workers have prefetched: the batch in use, and the samples and result of the one being collated.
 _BATCHES_IN_HAND = 3
+_MOST_REPEATS = 2  # the first may have to compile again
 
 
 class Descent:
@@ -57,10 +58,22 @@ class Descent:
         return self.controller.answer
 
     def _try_next(self) -> bool:
-        if (request := self._next_request()) is None:
+        if (request := self._next_request()) is not None:
+            self.try_size(request, first_step_size=None if request.is_probe else self._small_first_step())
+        elif self._needs_repeat():
+            self.try_size(Request(self.controller.answer), is_repeat=True)
+        return len(self.measurements) > len(self.trials)
+
+    def _needs_repeat(self) -> bool:
+        """Compiling leaves the allocator's cache in another state than training will, and fragmentation is chaotic.
+
+        So the answer is run again as training will run it: already compiled, and with the headroom to spread into.
+        """
+        answer = self.controller.answer
+        if not (answer and self._memory.fragments and any(each.has_compiled for each in self.measurements)):
             return False
-        self.try_size(request, first_step_size=None if request.is_probe else self._small_first_step())
-        return True
+        repeats = [each for each in self.measurements if each.is_repeat and each.request.batch_size == answer]
+        return len(repeats) < _MOST_REPEATS and all(each.has_compiled for each in repeats)
 
     def _small_first_step(self) -> int | None:
         """The probes were first steps, so the forecast vouches for the one at its own size, and only there."""
@@ -69,10 +82,15 @@ class Descent:
             return None
         return self.trials[0].batch_size
 
-    def try_size(self, request: Request, *, first_step_size: int | None = None, timed_steps: int = 0) -> None:
+    def try_size(
+        self, request: Request, *, first_step_size: int | None = None, is_repeat: bool = False, timed_steps: int = 0
+    ) -> None:
         self._display.trying(request.batch_size, len(self.trials), is_probe=request.is_probe)
-        self.measurements.append(Measurement(request, first_step_size))
-        self.runner.run(self.measurements[-1], self.controller.budget_bytes, timed_steps)
+        self.measurements.append(measurement := Measurement(request, first_step_size, is_repeat))
+        self.runner.run(measurement, self._allowed_bytes(measurement), timed_steps)
+
+    def _allowed_bytes(self, measurement: Measurement) -> int | None:
+        return self.controller.limit_bytes if measurement.is_repeat else self.controller.budget_bytes
 
     def _next_request(self) -> Request | None:
         """The controller's choice, made again if the memory that it is forecast to need turns out not to be there."""
@@ -107,8 +125,8 @@ class Descent:
         measurement = self.measurements[-1]
         request, usage = measurement.request, measurement.usage
         if failure is None:
-            budget = self.controller.budget_bytes
-            fits = budget is None or usage.peak_bytes is None or usage.peak_bytes <= budget
+            allowed = self._allowed_bytes(measurement)
+            fits = allowed is None or usage.peak_bytes is None or usage.peak_bytes <= allowed
             limit = self._within_users_limit(self._memory.limit_bytes())
             outcome = Outcome(request, fits, limit, usage.tensor_peak_bytes, trace=usage.trace)
         else:

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from torch import Tensor
 
+from autobatch.data.structure import tensors_in
 from autobatch.errors import NothingFitsError
 from autobatch.forecast import Curve, Forecast
 from autobatch.memory.device import Usage
@@ -128,7 +129,9 @@ def _breakdown(descent: Descent, usage: Usage, *, fits: bool) -> Breakdown:
     model = descent.controller.forecast
     without_samples = int(model.peak_bytes(0)) if model else (memory.in_use_bytes() or 0) + fixed["gradients_bytes"]
     without_samples = max(min(without_samples, tensor_peak), sum(fixed.values()))
-    if fits and without_samples > tensor_peak:  # these are not all held at the same moment
+    if not fits:  # the step stopped early, so add what else the process holds to what it was going to need
+        without_samples = max(without_samples, sum(fixed.values()) + _bystanding_bytes(descent, parameters))
+    elif without_samples > tensor_peak:  # these are not all held at the same moment
         for name in ("gathered_bytes", "gradients_bytes"):
             overlap = min(fixed[name], without_samples - tensor_peak)
             fixed[name] -= overlap
@@ -140,6 +143,12 @@ def _breakdown(descent: Descent, usage: Usage, *, fits: bool) -> Breakdown:
         unused_reserved_bytes=max(0, (usage.peak_bytes or 0) - tensor_peak),
         other_processes_bytes=memory.other_processes_bytes(),
     )
+
+
+def _bystanding_bytes(descent: Descent, parameters: list[Tensor]) -> int:
+    memory = descent.runner.memory
+    states = tensors_in([list(optimizer.state.values()) for optimizer in descent.runner.snapshot.optimizers])
+    return max(0, (memory.in_use_bytes() or 0) - bytes_of([*parameters, *states], memory.device))
 
 
 def _optimizer_bytes(descent: Descent, trained: list[Tensor]) -> int:

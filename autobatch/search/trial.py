@@ -29,6 +29,8 @@ class Measurement:
     request: Request
     # The first step only makes the optimizer's state. Where it is known to leave nothing else, it may be this small.
     first_step_size: int | None = None
+    is_repeat: bool = False
+    has_compiled: bool = False
     usage: Usage = field(default_factory=Usage)
     seconds: float = 0.0
     step_seconds: list[float] = field(default_factory=list)
@@ -71,6 +73,7 @@ class TrialRunner:
                 self._time(measurement, batch, timed_steps)
         finally:
             measurement.seconds = time.perf_counter() - began
+            measurement.has_compiled = compilation.has_compiled
             if compilation.has_compiled:
                 self._compiled_sizes.add(batch_size)
 

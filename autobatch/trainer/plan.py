@@ -63,7 +63,8 @@ class Plan:
 
     def state_dict(self) -> dict[str, Any]:
         guards = {stage: pacer.state_dict() for stage, pacer in self.pacers.items()}
-        return _Stored(format_version=1, batch_size=self.found.get("fit", [None])[0], guards=guards).model_dump()
+        batch_size = self.found["fit"][0] if "fit" in self.found else self.restored_batch_size
+        return _Stored(format_version=1, batch_size=batch_size, guards=guards).model_dump()
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
         stored = read_stored(_Stored, state, "AutoBatch's entry in a checkpoint")

@@ -45,6 +45,12 @@ def free_port():
         return listener.getsockname()[1]
 
 
+def torchrun(ranks):
+    """The command prefix that starts a script on loopback."""
+    address = ["--master-addr", "127.0.0.1", "--master-port", str(free_port())]
+    return [sys.executable, "-m", "torch.distributed.run", *address, "--nproc-per-node", str(ranks)]
+
+
 class Pool:
     def __init__(self, rig, ranks):
         prefix = launcher(rig)

@@ -86,6 +86,21 @@ def test_a_first_step_that_takes_more_than_the_rest_is_counted():
 
 
 @pytest.mark.referee
+def test_an_optimizer_made_for_each_batch_is_not_kept_alive():
+    model = torch.nn.Linear(256, 1).requires_grad_(False)
+
+    def perturb(batch):
+        optimizer = torch.optim.Adam([inputs := batch.clone().requires_grad_()])
+        model(inputs).sum().backward()
+        optimizer.step()
+
+    rows = torch.ones(1, 256).expand(10_000, -1)
+    limit = referee.live() + 8 * MiB
+    size = autobatch.find_batch_size(model, [rows], step=perturb, memory_limit=limit, headroom=0)
+    assert 0.98 * limit <= referee.peak_of(lambda: perturb(rows[:size].clone())) <= limit
+
+
+@pytest.mark.referee
 def test_garbage_is_collected_only_where_there_is_enough_to_matter():
     work = SMALL["conv"][0]()
     options = {"memory_limit": referee.live() + SMALL["conv"][1]}
@@ -134,9 +149,37 @@ def test_the_size_lasts_on_a_gpu(name, share_left):
 
     with card.leaving(card_bytes * share_left):
         report = autobatch.tune(work.model, work.loader())
-        assert len(report.trials) <= 8
+        assert len(report.trials) <= (8 if card.IS_DRY else 14)  # cuDNN's workspaces do not follow the forecast
         assert lasts(report.batch_size, 20)
-        beyond = int(report.batch_size / 0.85) + 1
+        # A real card's kernels keep more workspace, and the headroom is a larger share of what is left for samples.
+        beyond = int(report.batch_size / (0.85 if card.IS_DRY else 0.8)) + 1
         assert not any(lasts(int(beyond * factor), 20) for factor in (1, 1.03, 1.06))
     assert report.limited_by == "device_memory"
     assert report.breakdown.other_processes_bytes > torch.cuda.mem_get_info()[1] - card_bytes - GiB
+
+
+@pytest.mark.cuda
+def test_a_compiled_size_that_passes_only_while_compiling_is_lowered():
+    """As when a compilation's own allocations happen to leave the cache in a better state than training finds."""
+    model, runs, faults = torch.nn.Linear(8, 8).cuda(), {}, []
+
+    def backend(graph, inputs):
+        runs.clear()
+
+        def run(*inputs):
+            rows = max(len(tensor) for tensor in inputs if tensor.ndim == 2)
+            runs[rows] = runs.get(rows, 0) + 1
+            if runs[rows] > 2 and rows > 90:
+                faults.append(rows)
+                torch.empty(2**40, dtype=torch.uint8, device="cuda")
+            return graph(*inputs)
+
+        return run
+
+    torch.compiler.reset()
+    compiled = torch.compile(model, backend=backend, dynamic=False)
+    size = autobatch.find_batch_size(compiled, [torch.ones(100, 8)])
+    assert faults
+    assert 80 <= size <= 90
+    for _ in range(5):
+        compiled(torch.ones(size, 8).cuda()).sum().backward()

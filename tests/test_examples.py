@@ -1,0 +1,55 @@
+"""Each example runs as its docstring says, and shows what it promises."""
+
+import os
+import re
+import subprocess
+import sys
+
+import pytest
+
+from tests.rigs.pool import ROOT, launcher, torchrun
+
+
+def output_of(example, prefix=(sys.executable,), **variables):
+    paths = os.pathsep.join([str(ROOT), os.environ.get("PYTHONPATH", "")])
+    environment = {**os.environ, "OMP_NUM_THREADS": "1", "GLOO_SOCKET_IFNAME": "lo", "PYTHONPATH": paths, **variables}
+    command = [*prefix, ROOT / "examples" / example]
+    finished = subprocess.run(command, env=environment, capture_output=True, text=True, timeout=280, check=False)
+    assert finished.returncode == 0, finished.stderr
+    return finished.stdout
+
+
+@pytest.mark.parametrize("example", ["digits.py", "lightning_digits.py"])
+def test_a_size_is_found_and_the_digits_are_learnt(example):
+    output = output_of(example)
+    assert "limited by memory_limit" in output
+    assert int(re.findall(r"accuracy (\d+)%", output)[-1]) > 80
+
+
+def test_survive():
+    output = output_of("survive.py")
+    assert "steps=20 split_steps=1" in output
+    assert float(output.split()[-1]) < 1e-6
+
+
+@pytest.mark.parametrize("example", ["fsdp2.py", "bart_accelerate.py"])
+def test_both_ranks_recover(example):
+    assert output_of(example, torchrun(2)).count("recoveries=1") == 2
+
+
+def test_distilgpt2():
+    import huggingface_hub
+
+    try:
+        huggingface_hub.hf_hub_download("distilbert/distilgpt2", "model.safetensors")
+    except Exception as error:
+        pytest.skip(f"the pretrained model cannot be fetched: {error}")
+    output = output_of("distilgpt2.py")
+    assert re.match(r"Batch size [1-9]", output)
+    assert output.count("tokens, loss") == 3
+
+
+def test_the_attack_runs_4096_rows_in_40_gib():
+    output = output_of("attack.py", [*launcher("cuda"), sys.executable], DRY_GPU_MIB="40960")
+    assert "requires_grad_(False)" in output
+    assert float(re.search(r"4096 rows take ([\d.]+) GiB", output)[1]) <= 40

@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import inspect
+import traceback
 from typing import Any
 
 import torch
@@ -35,10 +37,23 @@ def describe(call: Collective) -> Description:
     return {
         "name": call.name,
         "tensors": _shapes(call.tensors),
-        "reduction": None if reduction is None else reduction.op(),
+        "reduction": None if reduction is None else _code_of(reduction),
         "root": call.argument("root_rank"),
         "is_uneven": bool(call.argument("output_split_sizes") or call.argument("input_split_sizes")),
     }
+
+
+def _code_of(reduction: Any) -> int:
+    """NCCL picks its algorithm by the reduction, so a dummy must have the same one."""
+    if hasattr(reduction, "op"):
+        return int(reduction.op())
+    # Torch 2.9 gives kernels an opaque object, so ask the function that made it. Calls from C++, as DDP's, are sums.
+    for frame, _ in traceback.walk_stack(inspect.currentframe()):
+        if frame.f_globals is vars(dist.distributed_c10d) and hasattr(
+            options := frame.f_locals.get("opts"), "reduceOp"
+        ):
+            return int(options.reduceOp.op)  # type: ignore[union-attr]
+    return int(dist.ReduceOp.SUM)
 
 
 def _shapes(tensors: Any) -> Any:

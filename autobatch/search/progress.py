@@ -2,11 +2,16 @@
 
 from __future__ import annotations
 
+import random
 from collections.abc import Iterator
 from contextlib import contextmanager
 
-from rich.console import Console
-from rich.progress import BarColumn, Progress, SpinnerColumn, TextColumn, TimeElapsedColumn
+_random_state = random.getstate()
+try:  # importing rich draws from Python's generator, which the user may have seeded already
+    from rich.console import Console
+    from rich.progress import BarColumn, Progress, SpinnerColumn, TextColumn, TimeElapsedColumn
+finally:
+    random.setstate(_random_state)
 
 _SAMPLES_PER_UPDATE = 64
 

@@ -15,6 +15,7 @@ from torch.nn.parallel import DistributedDataParallel
 import autobatch
 from autobatch.parallel.ballot import Ballot
 from autobatch.parallel.collectives import intercepted
+from autobatch.parallel.dummies import describe
 from autobatch.testing import inject_oom
 from tests.checks import assert_identical, assert_within_rounding, gradients, oom, weights
 from tests.parallel import sweep
@@ -136,6 +137,16 @@ def test_the_users_own_collectives_and_a_stateful_hook():
     assert step.stats.recoveries == 1
     assert state.error_dict
     assert_identical(*everyones(weights(model)))
+
+
+@pytest.mark.ranks(2)
+@pytest.mark.parametrize("name", ["SUM", "AVG", "MAX"])
+def test_a_dummy_is_told_the_reduction(name):
+    described, reduction = [], getattr(dist.ReduceOp, name)
+    with intercepted(lambda call: described.append(describe(call)) or call.result()):
+        dist.all_reduce(torch.ones(2), reduction)
+        dist.reduce_scatter_tensor(torch.ones(1), torch.ones(2), reduction)
+    assert [each["reduction"] for each in described] == [int(reduction)] * 2
 
 
 @pytest.mark.ranks(2)

@@ -28,7 +28,7 @@ def test_a_size_is_found_and_the_digits_are_learnt(example):
 
 def test_survive():
     output = output_of("survive.py")
-    assert "steps=20 split_steps=1" in output
+    assert "steps=20, split_steps=1" in output
     assert float(output.split()[-1]) < 1e-6
 
 

@@ -29,6 +29,9 @@ def is_sequence(node: object) -> bool:
 
 def children(node: Any) -> dict[Any, Any] | None:
     """The entries of a container by key, name or index. None for a leaf."""
+    kind = type(node)
+    if kind is dict or kind is tuple or kind is list:  # at every step, and the checks below are slow
+        return dict(node if kind is dict else enumerate(node))
     if isinstance(node, Tensor | PackedSequence):
         return None
     if isinstance(node, Mapping):
@@ -42,6 +45,9 @@ def children(node: Any) -> dict[Any, Any] | None:
 
 def rebuild(node: Any, entries: dict[Any, Any]) -> Any:
     """A container like `node` that holds `entries`."""
+    kind = type(node)
+    if kind is dict or kind is tuple or kind is list:
+        return entries if kind is dict else kind(entries.values())
     if isinstance(node, Mapping):
         if not isinstance(node, MutableMapping):
             return entries
@@ -65,7 +71,7 @@ def _is_plain_list(node: Any) -> bool:
 
 
 def leaves(node: Any, path: Path = ()) -> Iterator[tuple[Path, Any]]:
-    if _is_plain_list(node) or (entries := children(node)) is None:
+    if type(node) is Tensor or _is_plain_list(node) or (entries := children(node)) is None:
         yield path, node
     else:
         for key, child in entries.items():
@@ -80,7 +86,7 @@ def map_leaves(function: Callable[[Any], Any], node: Any) -> Any:
     """A copy of every container, with `function` applied to what they hold."""
     if _is_plain_list(node):
         return list(node)
-    if (entries := children(node)) is None:
+    if type(node) is Tensor or (entries := children(node)) is None:
         return function(node)
     return rebuild(node, {key: map_leaves(function, child) for key, child in entries.items()})
 

@@ -163,14 +163,14 @@ class _BatchRun:
         loop = self._loop
         self._forget()
         others = loop.work.other_leaves(self._call, self._whole.batch, self._ranks)
-        options = {"runs_backward": loop.work.runs_backward}
+        runs_backward = loop.work.runs_backward
         if not loop.copies_off_device:
             try:
-                self._rollback = Rollback(loop.state, others, off_device=False, **options)
+                self._rollback = Rollback(loop.state, others, off_device=False, runs_backward=runs_backward)
             except RuntimeError as error:
                 if not is_oom(error):
                     raise
-        self._rollback = self._rollback or Rollback(loop.state, others, off_device=True, **options)
+        self._rollback = self._rollback or Rollback(loop.state, others, off_device=True, runs_backward=runs_backward)
 
     def _forget(self) -> None:
         if self._rollback is not None:

@@ -5,6 +5,7 @@ from __future__ import annotations
 import logging
 from collections import deque
 from collections.abc import Callable, Mapping
+from dataclasses import dataclass
 from functools import cached_property
 from typing import Any, Literal
 
@@ -25,7 +26,8 @@ _PASSING_GAP = 20
 _THRASHING_STEPS, _THRASHING_WINDOW = 3, 5
 
 
-class Stats(BaseModel):
+@dataclass
+class Stats:
     """Counts since the step was made, or since the state that it loaded."""
 
     steps: int = 0
@@ -55,6 +57,8 @@ class Pacer:
     def is_thrashing(self, allocator_retries: int, *, has_failed: bool) -> bool:
         """Whether step after step fits only because the allocator flushes its cache, which is slow."""
         before, self._allocator_retries = self._allocator_retries, allocator_retries
+        if not allocator_retries:
+            return False
         self._flushes.append(before is not None and allocator_retries > before and not has_failed)
         if sum(self._flushes) < _THRASHING_STEPS:
             return False
@@ -220,6 +224,6 @@ class Pace:
     def _rows_if_cheap(self) -> int | None:
         """Counting with the user's `split` means cutting the batch into single rows, which is too slow to do always."""
         try:
-            return None if self._whole.cutter.split else self._whole.rows
+            return None if self._whole.cutter.split else self._whole.rows_as_last_time()
         except UnsplittableBatchError:
             return None

@@ -8,8 +8,11 @@ from functools import cached_property
 from itertools import accumulate, pairwise
 from typing import Any
 
+from torch import Tensor
+
 from autobatch.data.batches import Layout, UnsplittableBatchError, layout_of
 from autobatch.data.costliest import cost_of, extents_of
+from autobatch.data.structure import leaves
 from autobatch.errors import InvalidArgumentError
 from autobatch.guard.policy import piece_sizes
 
@@ -21,17 +24,17 @@ class Cutter:
         if split is not None and not callable(split):
             raise InvalidArgumentError(f"split must be a function of (batch, micro_batch_size), not {split!r}.")
         self.split = split
-        self._layout: Layout | None = None
+        self.last_layout: Layout | None = None
 
     def layout(self, batch: Any) -> Layout:
         try:
-            self._layout = layout_of(batch, self._layout)
+            self.last_layout = layout_of(batch, self.last_layout)
         except UnsplittableBatchError as problem:
             raise UnsplittableBatchError(
                 f"This batch cannot be split without guessing: {problem}. Pass what all rows share as a further "
                 "argument, or say how to cut the batch with split=lambda batch, micro_batch_size: [pieces]."
             ) from None
-        return self._layout
+        return self.last_layout
 
     def split_by_user(self, batch: Any, micro_batch_size: int) -> list[Any]:
         pieces = self.split(batch, micro_batch_size) if self.split else ()
@@ -58,6 +61,14 @@ class Piece:
     @cached_property
     def rows(self) -> int:
         return len(self.cutter.split_by_user(self.batch, 1)) if self.cutter.split else self._layout.rows
+
+    def rows_as_last_time(self) -> int:
+        """Quicker than `rows`, and only for display: it takes the batch to be laid out as the last one was."""
+        per_row = self.cutter.last_layout.per_row if self.cutter.last_layout else ()
+        for path, leaf in leaves(self.batch):
+            if path in per_row and isinstance(leaf, Tensor) and leaf.ndim:
+                return leaf.shape[0]
+        return self.rows
 
     @cached_property
     def cost_per_row(self) -> float:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import copy
 import functools
 import inspect
 from collections.abc import Callable, Mapping
@@ -84,7 +85,7 @@ class GuardedStep(Generic[Result]):
     @property
     def stats(self) -> Stats:
         """The counts `steps`, `split_steps`, `recoveries` and `skipped`."""
-        return self._pacer.stats.model_copy()
+        return copy.copy(self._pacer.stats)
 
     def state_dict(self) -> dict[str, Any]:
         """What the step has learnt about memory, as plain numbers for a checkpoint."""

@@ -3,8 +3,7 @@
 from __future__ import annotations
 
 import logging
-from collections.abc import Iterator
-from contextlib import contextmanager, nullcontext
+from contextlib import nullcontext
 from typing import Any, NoReturn
 
 import torch
@@ -30,8 +29,11 @@ class TrainWork(Work):
         self._has_inputs_with_gradients = False
 
     def other_leaves(self, call: Call, batch: Any, ranks: OneRank) -> list[Tensor]:
-        inputs = [tensor for tensor in tensors_in((batch, call.args, call.kwargs)) if tensor.requires_grad]
+        given = (batch, call.args, call.kwargs) if call.args or call.kwargs else batch
+        inputs = [tensor for tensor in tensors_in(given) if tensor.requires_grad]
         self._has_inputs_with_gradients = bool(inputs)
+        if not inputs:
+            return []
         upstream = leaves_behind([tensor for tensor in inputs if tensor.grad_fn is not None])
         if ranks.world_size > 1 and any(isinstance(leaf, nn.Parameter) for leaf in upstream):
             raise UnsupportedError(
@@ -41,6 +43,20 @@ class TrainWork(Work):
         return [*upstream, *(tensor for tensor in inputs if tensor.grad_fn is None)]
 
     def run(self, attempt: Attempt) -> Any:
+        if not torch.is_grad_enabled():
+            with torch.enable_grad():
+                return TrainWork.run(self, attempt)
+        if len(attempt.pieces) == 1 and not self._has_inputs_with_gradients:
+            (whole,) = attempt.pieces
+            result = self._run_piece(attempt.call, whole.batch, float(not whole.is_padding), attempt)
+        else:
+            result = self._run_pieces(attempt)
+        self.update.prepare(attempt.memory)
+        if not attempt.is_trial:
+            self.update.check_room(attempt.memory, is_memory_tight=attempt.is_memory_tight)
+        return result
+
+    def _run_pieces(self, attempt: Attempt) -> Any:
         pieces = attempt.pieces
         shares = self._weighing.shares(pieces) if len(pieces) > 1 else [float(not pieces[0].is_padding)]
         boundary = _Boundary() if self._has_inputs_with_gradients else None
@@ -49,18 +65,14 @@ class TrainWork(Work):
             call, batch = attempt.call, piece.batch
             if boundary is not None:
                 call, batch = Call(call.function, *boundary.cross((call.args, call.kwargs))), boundary.cross(batch)
-            with self._model.deferred_sync() if index < len(pieces) - 1 else nullcontext(), torch.enable_grad():
+            with self._model.deferred_sync() if index < len(pieces) - 1 else nullcontext():
                 outputs.append(self._run_piece(call, batch, share, attempt))
         if boundary is not None:
             boundary.backward()
-        self.update.prepare(attempt.memory)
-        if not attempt.is_trial:
-            self.update.check_room(attempt.memory, is_memory_tight=attempt.is_memory_tight)
         return outputs[0] if len(pieces) == 1 else self.join(outputs, attempt, shares)
 
     def _run_piece(self, call: Call, batch: Any, share: float, attempt: Attempt) -> Any:
-        with self._refusing_own_updates() if attempt.is_first else nullcontext():
-            output = call(batch)
+        output = self._call_refusing_backward(call, batch) if attempt.is_first else call(batch)
         if (loss := self.loss_of(output)) is None:
             return None
         if attempt.is_first or (len(attempt.pieces) > 1 and not attempt.is_trial):
@@ -116,8 +128,7 @@ class TrainWork(Work):
     def on_first_split(self, batch: Any) -> None:
         logger.info("Pieces are weighted by: %s.", self._weighing.rule_for(batch))
 
-    @contextmanager
-    def _refusing_own_updates(self) -> Iterator[None]:
+    def _call_refusing_backward(self, call: Call, batch: Any) -> Any:
         def refuse(_: object) -> NoReturn:
             raise InvalidArgumentError(
                 "This function runs its own backward pass, which train_step does for it. Return the loss instead, or "
@@ -125,7 +136,7 @@ class TrainWork(Work):
             )
 
         with on_backward(refuse):
-            yield
+            return call(batch)
 
 
 def _weighted_sum(losses: list[Tensor], shares: list[float]) -> Tensor:

@@ -41,12 +41,13 @@ class Update:
         brought = next((vars(each)["scaler"] for each in optimizers if vars(each).get("scaler") is not None), None)
         self.scaler: Any = brought or scaler
         self._steps_scaler = brought is None and scaler is not None
-        self._gradient_states = [vars(each)["gradient_state"] for each in optimizers if "gradient_state" in vars(each)]
+        self._accumulation = next(filter(None, (vars(each).get("gradient_state") for each in optimizers)), None)
+        self._routine_bytes: int | None = None
         self.is_first = True
 
     def scale(self, loss: Tensor) -> Tensor:
         """As Accelerate's `backward` does, for an optimizer of its own, and as the scaler asks."""
-        if self._gradient_states and (window := self._gradient_states[0].num_steps) > 1:
+        if self._accumulation and (window := self._accumulation.num_steps) > 1:
             loss = loss / window
         return loss if self.scaler is None else self.scaler.scale(loss)
 
@@ -64,10 +65,16 @@ class Update:
 
     def check_room(self, memory: DeviceMemory, *, is_memory_tight: bool) -> None:
         """Take the update's memory for a moment, so that a shortage shows while the step can still be undone."""
+        is_routine = not (self.is_first or is_memory_tight)
         # A GPU's cache still holds what the last update used, and no other process can take that.
-        if (self.is_first or is_memory_tight or not memory.fragments) and self._is_due():
+        if (is_routine and memory.fragments) or not self._is_due():
+            return
+        if not is_routine or self._routine_bytes is None:
             sizes = [nbytes for optimizer in self.optimizers for nbytes in _least_needed(optimizer, memory.device)]
-            _ = [torch.empty(nbytes, dtype=torch.uint8, device=memory.device) for nbytes in sizes]
+            self._routine_bytes = sum(sizes) if is_routine else None
+        else:
+            sizes = [self._routine_bytes]
+        _ = [torch.UntypedStorage(nbytes, device=memory.device) for nbytes in sizes]
 
     def apply(self) -> None:
         try:
@@ -85,12 +92,22 @@ class Update:
         if self._steps_scaler:
             self.scaler.update()
         for optimizer in self.optimizers:
-            optimizer.zero_grad()
+            _clear_gradients(optimizer)
         torch.clear_autocast_cache()  # under the caller's own autocast, casts of the old weights would live on
 
     def _is_due(self) -> bool:
         """False inside `accelerator.accumulate`, until its last batch."""
-        return bool(self.optimizers) and all(state.sync_gradients for state in self._gradient_states)
+        return bool(self._accumulation.sync_gradients if self._accumulation else self.optimizers)
+
+
+def _clear_gradients(optimizer: Optimizer) -> None:
+    """Torch's own `zero_grad` does just this, but spends as long on its wrappers as the guard does on a step."""
+    if getattr(optimizer.zero_grad, "__func__", None) is not Optimizer.zero_grad:
+        optimizer.zero_grad()
+        return
+    for group in optimizer.param_groups:
+        for parameter in group["params"]:
+            parameter.grad = None
 
 
 def raise_if_interrupted(error: BaseException, optimizers: list[Optimizer]) -> None:

@@ -88,4 +88,6 @@ def joined(outputs: list[Any], pieces: list[Piece], shares: list[float] | None =
 
 
 def detached(output: Any) -> Any:
+    if type(output) is Tensor:
+        return output.detach()
     return map_leaves(lambda leaf: leaf.detach() if isinstance(leaf, Tensor) else leaf, output)

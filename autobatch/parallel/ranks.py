@@ -25,6 +25,7 @@ logger = logging.getLogger("autobatch")
 # How long a live rank's watcher may take to answer, once a lost connection suggests that some rank is dead.
 _ROLL_CALL = timedelta(seconds=10)
 _LOST = "lost"
+_NO_FENCE = nullcontext()
 
 
 class Verdict(enum.IntEnum):
@@ -53,7 +54,7 @@ class OneRank:
         return list(values)
 
     def fenced(self, is_recoverable: Callable[[BaseException], bool]) -> AbstractContextManager[None]:
-        return nullcontext()
+        return _NO_FENCE
 
     def alone(self) -> AbstractContextManager[None]:
         """Answer collectives locally, so that this rank can run steps of its own."""

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import sys
 from collections.abc import Iterator
-from contextlib import contextmanager, nullcontext, suppress
+from contextlib import contextmanager, nullcontext
 from typing import Any
 
 import torch
@@ -31,10 +31,9 @@ class CompilationWatch:
             self._handler.register_start_callback(self._note)
 
     def __exit__(self, *_: object) -> None:
-        if self._handler is not None:
-            with suppress(ValueError):  # torch._dynamo.reset() has removed it
-                self._handler.remove_start_callback(self._note)
-            self._handler = None
+        if self._handler is not None and self._note in self._handler.start_callbacks:  # a reset removes it
+            self._handler.remove_start_callback(self._note)
+        self._handler = None
 
     def _note(self, *_: object) -> None:
         self.has_compiled = True

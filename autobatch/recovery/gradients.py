@@ -18,9 +18,15 @@ class EarlierGradients:
 
     def __init__(self, model: WrappedModel, parameters: Iterable[Tensor]) -> None:
         self._model = model
-        slots: list[Slot] = model.gradient_slots()
+        self._values: list[tuple[Any, str, Any]] = []
+        self._data: list[tuple[Tensor, Tensor]] = []
+        slots: list[Slot] = model.gradient_slots() if model.wrappers else []
         slots += [(parameter, "grad") for parameter in parameters if parameter.grad is not None]
-        self._values: list[tuple[Any, str, Any]] = [
+        if slots:
+            self._remember(slots)
+
+    def _remember(self, slots: list[Slot]) -> None:
+        self._values = [
             (owner, name, list(value) if isinstance(value, list) else value)
             for owner, name in slots
             if (value := getattr(owner, name, None)) is not None

@@ -21,23 +21,38 @@ def retry(
 
     `recover` runs once the error is gone, since its frames hold the failed step's tensors. It raises to give up.
     """
-    failures: list[Failure] = []
+    try:
+        return attempt()  # tenacity's bookkeeping would cost a healthy step more than all the rest of its guard
+    except BaseException as error:
+        if not when(error):
+            raise
+        failure = _taken_from(error)
+    return _after_failure([failure], attempt, when, recover)
+
+
+def _taken_from(error: BaseException) -> Failure:
+    failure = Failure.of(error)
+    let_go(error)
+    return failure
+
+
+def _after_failure(
+    failures: list[Failure],
+    attempt: Callable[[], Result],
+    when: Callable[[BaseException], bool],
+    recover: Callable[[Failure], None],
+) -> Result:
     # tenacity's state is a reference cycle. Given these directly, it would hold the batch until the next collection.
     hooks = SimpleNamespace(attempt=attempt, when=when, recover=recover)
 
     def note_failure(state: RetryCallState) -> None:
         if state.outcome is not None and (error := state.outcome.exception()) is not None:
-            failures.append(Failure.of(error))
-            let_go(error)
-
-    def recover_from_failure(_: RetryCallState) -> None:
-        if failures:
-            hooks.recover(failures.pop())
+            failures.append(_taken_from(error))
 
     retrying = Retrying(
         retry=retry_if_exception(lambda error: hooks.when(error)),
         after=note_failure,
-        before=recover_from_failure,
+        before=lambda _: hooks.recover(failures.pop()),
         sleep=lambda _: None,
     )
     try:

@@ -12,7 +12,7 @@ from torch.nn.parameter import is_lazy
 from autobatch.memory.storages import dense_parts
 from autobatch.parallel.model import WrappedModel, is_wrapper_module
 from autobatch.recovery.gradients import EarlierGradients
-from autobatch.recovery.randomness import RandomState, is_generator
+from autobatch.recovery.randomness import Generators, is_generator
 from autobatch.recovery.reachable import stateful_objects
 from autobatch.recovery.vault import Vault
 
@@ -29,7 +29,6 @@ class StepState:
     def refresh(self) -> None:
         things = stateful_objects([self.model.module, *self._roots()])
         self.modules = [thing for thing in things if isinstance(thing, nn.Module)]
-        self.generators = list(filter(is_generator, things))
         self.scalers = [thing for thing in things if isinstance(thing, torch.amp.GradScaler)]
         self.optimizers = [thing for thing in things if isinstance(thing, torch.optim.Optimizer)]
         self._loose = [thing for thing in things if isinstance(thing, Tensor)]
@@ -45,14 +44,12 @@ class StepState:
         ]
         # A torchmetrics object keeps its running totals in plain attributes.
         self.metrics = [module for module in self.modules if isinstance(vars(module).get("_defaults"), dict)]
-        self._children = self._current_children()
-        self.devices = {self._device, *(parameter.device for parameter in self.parameters())}
-
-    def _current_children(self) -> list[nn.Module | None]:
-        return [child for table in self._child_tables for child in table.values()]
+        self._children = [dict(table) if isinstance(table, dict) else table for table in self._child_tables]
+        devices = {self._device, *(parameter.device for parameter in self.parameters())}
+        self.generators = Generators(devices, filter(is_generator, things))
 
     def refresh_if_changed(self) -> None:
-        if self._current_children() != self._children:
+        if self._child_tables != self._children:
             self.refresh()
 
     def parameters(self) -> list[Tensor]:
@@ -69,9 +66,9 @@ class Rollback:
     ) -> None:
         """Copies are made beside their tensors, unless `off_device`, which is slower and cannot run out of memory."""
         self._state = state
-        self._random = RandomState(state.devices, state.generators)
+        self._random = state.generators.save()
         self._scalers = [(scaler, _stages(scaler)) for scaler in state.scalers if scaler.is_enabled()]
-        self._buffers = [(table, dict(table.items())) for table in state.buffer_tables if table]
+        self._buffers = [(table, dict(table.items())) for table in filter(None, state.buffer_tables)]
         for metric in state.metrics:
             table = vars(metric)
             self._buffers.append(
@@ -116,7 +113,8 @@ class Rollback:
         for scaler, stages in self._scalers:
             scaler._per_optimizer_states.clear()
             scaler._per_optimizer_states.update({key: dict(stage) for key, stage in stages.items()})
-        self._random.restore()
+        for restore_generator in self._random:
+            restore_generator()
 
     def close(self) -> None:
         if self._vault is not None:

@@ -24,6 +24,8 @@ from benchmarks.tables import hardware, print_table
 
 
 def seconds_of(work):
+    if dist.is_initialized():
+        dist.barrier()
     began = time.perf_counter()
     work()
     if torch.cuda.is_initialized():
@@ -37,9 +39,9 @@ def network(width=256):
 
 def batch_taking(seconds, step, width=256, device="cpu"):
     rows = 256
-    for _ in range(4):
+    for _ in range(5):
         batch = torch.randn(rows, width, device=device)
-        taken = torch.tensor(statistics.median(seconds_of(lambda batch=batch: step(batch)) for _ in range(5)))
+        taken = torch.tensor(statistics.median(seconds_of(lambda batch=batch: step(batch)) for _ in range(15)))
         if dist.is_initialized():
             dist.all_reduce(taken, dist.ReduceOp.MAX)
         rows = int(rows * seconds / taken)
@@ -134,7 +136,7 @@ def on_two_ranks():
         "FSDP2": nets[2],
     }
     return [
-        decorated(f"{name}, 2 ranks", model, net, 0.1, 150)
+        decorated(f"{name}, 2 ranks", model, net, 0.1, 400)
         for (name, model), net in zip(models.items(), nets, strict=True)
     ]
 
@@ -145,7 +147,7 @@ def main():
     if "RANK" in os.environ:
         rows = on_two_ranks()
     else:
-        rows = [decorated("train_step", net := network(), net, 0.02, 600), under_lightning(0.02, 500)]
+        rows = [decorated("train_step", net := network(), net, 0.02, 1500), under_lightning(0.02, 1000)]
     if os.environ.get("RANK", "0") == "0":
         print(hardware())
         print_table(rows)

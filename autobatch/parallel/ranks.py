@@ -83,9 +83,10 @@ class ManyRanks(OneRank):
         self._store = dist.PrefixStore(prefix, dist.distributed_c10d._get_default_store())
         try:
             self._ballot = Ballot(dist.PrefixStore("ballot", self._store), self.rank, self.world_size, self._timeout)
-        except RuntimeError as error:
+        except (RuntimeError, OSError) as error:
             raise RankFailedError(
-                f"Not every rank joined within {self._timeout}. Call autobatch on all ranks, in the same order."
+                f"Rank {self.rank} could not join the others within {self._timeout}: {error}. Call autobatch on all "
+                "ranks, in the same order. If the hosts have several networks, name one in GLOO_SOCKET_IFNAME."
             ) from error
         self._fence = Fence(self._store, self.rank, self.world_size)
         self._counts = count()
@@ -105,9 +106,8 @@ class ManyRanks(OneRank):
     def largest(self, *values: int) -> list[int]:
         try:
             return self._ballot.largest(values)
-        except RuntimeError as error:
-            problem = str(error)
-        raise self._break_up(problem)  # outside the handler, whose frames keep the connections open
+        except OSError as error:
+            raise self._break_up(str(error)) from None
 
     def count_sharing(self, identity: str | None) -> int:
         key = f"sharing/{next(self._counts)}/{identity}"

@@ -29,8 +29,8 @@ class Generators:
     """What `RandomState` covers, looked up once, for a caller that saves it at every step."""
 
     def __init__(self, devices: Iterable[torch.device], generators: Iterable[object] = ()) -> None:
-        owners = [random, torch.default_generator, *generators]
-        self._savers: list[Callable[[], Restore]] = []
+        owners = [torch.default_generator, *generators]
+        self._savers: list[Callable[[], Restore]] = [_python_saver()]
         for device in devices:
             if device.type == "cuda":
                 owners.append(torch.cuda.default_generators[device.index])
@@ -42,30 +42,41 @@ class Generators:
     def save(self) -> list[Restore]:
         if not self._has_numpy and (numpy_random := sys.modules.get("numpy.random")):  # it is imported lazily
             self._has_numpy = True
-            self._savers.append(_NumpyGlobal(numpy_random).save)
+            self._savers.append(_numpy_saver(numpy_random))
         return [save() for save in self._savers]
 
 
-class _NumpyGlobal:
-    """NumPy copies its state out word by word, and most steps never draw from it. So look whether it has moved."""
+class _SavedWhenMoved:
+    """Python and NumPy copy a generator's state out word by word, and most steps never draw from either."""
 
-    def __init__(self, module: Any) -> None:
-        self._module, self._legacy = module, module.mtrand._rand
-        self._bits: object = None
-        self._memory: list[Any] = []
-        self._seen: list[bytes] = []
-        self._restore: Restore | None = None
+    def __init__(self, fingerprint: Callable[[], object], save: Callable[[], Restore]) -> None:
+        self._fingerprint, self._save = fingerprint, save
+        self._seen, self._restore = fingerprint(), save()
 
-    def save(self) -> Restore:
-        if (bits := self._legacy._bit_generator) is not self._bits:
-            self._bits, self._memory = bits, [_body_of(self._legacy), _body_of(bits)]
-        now = [body.raw for body in self._memory]
-        if self._restore is None or now != self._seen or type(bits) is not self._module.MT19937:
-            self._seen, self._restore = now, _save_numpy(self._legacy)
+    def __call__(self) -> Restore:
+        if (now := self._fingerprint()) != self._seen:
+            self._seen, self._restore = now, self._save()
         return self._restore
 
 
-def _body_of(thing: object) -> ctypes.Array[ctypes.c_char]:
+def _python_saver() -> Callable[[], Restore]:
+    owner: Any = random.getstate.__self__  # type: ignore[attr-defined]
+    fields = _fields_of(owner)
+    return _SavedWhenMoved(lambda: (fields.raw, owner.gauss_next), _saver_of(owner))
+
+
+def _numpy_saver(module: Any) -> Callable[[], Restore]:
+    owner, bits = module.get_state.__self__, module.get_bit_generator()
+    fields, bits_fields = _fields_of(owner), _fields_of(bits)
+
+    def fingerprint() -> object:
+        is_usual = module.get_bit_generator() is bits and type(bits) is module.MT19937  # which holds its state inline
+        return (fields.raw, bits_fields.raw) if is_usual else object()
+
+    return _SavedWhenMoved(fingerprint, _saver_of(owner))
+
+
+def _fields_of(thing: object) -> ctypes.Array[ctypes.c_char]:
     """The C fields of an object, to be read only, and only while the object is held."""
     header = object.__basicsize__
     return (ctypes.c_char * (type(thing).__basicsize__ - header)).from_address(id(thing) + header)

@@ -38,6 +38,7 @@ def network(width=256):
 
 
 def batch_taking(seconds, step, width=256, device="cpu"):
+    torch.empty(30 * 2**20, dtype=torch.uint8)  # once glibc has freed a large block, it changes how it allocates
     rows = 256
     for _ in range(5):
         batch = torch.randn(rows, width, device=device)

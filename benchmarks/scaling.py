@@ -25,7 +25,7 @@ def search_seconds(layers):
         report = autobatch.tune(model, loader, memory_limit=limit, headroom=0)
         runs.append((time.perf_counter() - began, report.trials[-1].seconds))
     seconds, floor = min(runs)
-    return {"layers": layers, "search": f"{seconds:.2f} s", "its two confirming steps": f"{floor:.2f} s"}
+    return {"layers": layers, "search": f"{seconds:.2f} s", "its confirming trial": f"{floor:.2f} s"}
 
 
 def snapshot_growth(mebibytes):

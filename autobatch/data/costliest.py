@@ -7,6 +7,7 @@ import math
 import operator
 import time
 from collections.abc import Callable, Iterable, Iterator
+from contextlib import suppress
 from dataclasses import dataclass
 from typing import Any
 
@@ -27,6 +28,20 @@ class Scan:
     seen: int
     is_complete: bool
     is_ragged: bool
+    champions: int = 1  # how many of `costliest` are there for a dimension
+    runner_up: Any = None  # the costliest of those that cost less than the first
+
+    def for_trials(self, collate: Callable[[list[Any]], Any]) -> list[Any]:
+        """`costliest`, and if batches are padded, a shorter one early among them.
+
+        Rows that are all as long as can be need no mask, and attention then takes less memory than with one.
+        """
+        if self.runner_up is not None:
+            first = self.costliest[0]
+            with suppress(Exception):  # it may refuse so few rows; any other error will show in a trial
+                if extents_of(collate([first, first])) == extents_of(collate([first, self.runner_up])):
+                    return [*self.costliest[: self.champions], self.runner_up, *self.costliest[self.champions :]]
+        return self.costliest
 
 
 def scan(
@@ -43,6 +58,7 @@ def scan(
     """
     largest: list[tuple[int, int, Any]] = []
     champions: dict[tuple[Path, int], tuple[tuple[int, int], int, Any]] = {}
+    two_highest_costs: dict[int, Any] = {}
     first: Extents | None = None
     is_ragged, is_complete, seen = False, True, 0
     began = time.monotonic()
@@ -62,11 +78,16 @@ def scan(
                 if (path, axis) not in champions or (length, cost) > champions[path, axis][0]:
                     champions[path, axis] = (length, cost), seen, handle
         (heapq.heappush if len(largest) < keep else heapq.heappushpop)(largest, (cost, -seen, handle))
+        two_highest_costs.setdefault(cost, handle)
+        if len(two_highest_costs) > 2:
+            del two_highest_costs[min(two_highest_costs)]
         seen += 1
         on_progress(seen)
     ordered = {position: handle for _, position, handle in sorted(champions.values(), key=lambda c: -c[0][1])}
+    champion_count = len(ordered)
     ordered.update((-position, handle) for _, position, handle in sorted(largest, reverse=True))
-    return Scan(list(ordered.values()), seen, is_complete, is_ragged)
+    runner_up = two_highest_costs[min(two_highest_costs)] if len(two_highest_costs) == 2 else None
+    return Scan(list(ordered.values()), seen, is_complete, is_ragged, champion_count, runner_up)
 
 
 def checked_lengths(lengths: Any) -> list[int]:

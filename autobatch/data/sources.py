@@ -105,11 +105,14 @@ class _Mapped(Source):
                 is_spread=True,
                 on_progress=lambda seen: options.on_progress(seen, total),
             )
+        self._drawn = self.scan.for_trials(self._batch_of) if self.scan.is_ragged else self._keys
 
     def _rank_by(self, lengths: Sequence[int]) -> Scan:
         check_lengths_cover(lengths, self._dataset)
         longest = heapq.nlargest(_KEYS_KEPT, self._keys, key=lengths.__getitem__)
-        return Scan(longest, len(self._keys), is_complete=True, is_ragged=True)
+        shorter = (key for key in self._keys if lengths[key] < lengths[longest[0]])
+        runner_up = max(shorter, key=lengths.__getitem__, default=None)
+        return Scan(longest, len(self._keys), is_complete=True, is_ragged=True, runner_up=runner_up)
 
     def _fetch(self, keys: list[Any]) -> Any:
         fetch_all = getattr(self._dataset, "__getitems__", None)
@@ -119,9 +122,11 @@ class _Mapped(Source):
         has_getitem = type(self._dataset).__getitem__ is not data.Dataset.__getitem__
         return self._dataset[key] if has_getitem else self._fetch([key])
 
+    def _batch_of(self, keys: list[Any]) -> Any:
+        return self._collate(self._fetch(keys))
+
     def draw(self, batch_size: int) -> Any:
-        keys = self.scan.costliest if self.scan.is_ragged else self._keys
-        return self._collate(self._fetch(list(islice(cycle(keys), batch_size))))
+        return self._batch_of(list(islice(cycle(self._drawn), batch_size)))
 
 
 class _Streamed(Source):
@@ -139,10 +144,14 @@ class _Streamed(Source):
         self.was_consumed = self.is_count_known and _is_spent(loader.dataset)
         if not self.is_count_known:
             self.count = _stated_length(loader.dataset) or STREAM_CEILING
+        self._drawn = self.scan.for_trials(self._batch_of)
+
+    def _batch_of(self, samples: Iterable[Any]) -> Any:
+        # Copies, as the stream would give: they take memory, and a collate function may change them.
+        return self._collate([copy.deepcopy(sample) for sample in samples])
 
     def draw(self, batch_size: int) -> Any:
-        # Copies, as the stream would give: they take memory, and a collate function may change them.
-        return self._collate([copy.deepcopy(sample) for sample in islice(cycle(self.scan.costliest), batch_size)])
+        return self._batch_of(islice(cycle(self._drawn), batch_size))
 
 
 class _Batched(Source):

@@ -4,9 +4,8 @@ from __future__ import annotations
 
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
-from dataclasses import dataclass
 from functools import cache, partial
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 import torch.distributed as dist
@@ -23,43 +22,38 @@ _OPERATORS = (
 )
 
 
-@dataclass
+class _Operator(NamedTuple):
+    redispatch: Callable[..., Any]
+    argument_names: list[str]
+    returns_tensors: bool
+
+
+@cache
+def _operator(name: str) -> _Operator:
+    overload = getattr(torch.ops.c10d, name).default
+    schema = overload._schema
+    return _Operator(overload.redispatch, [argument.name for argument in schema.arguments], len(schema.returns) == 2)
+
+
 class Collective:
     """A call of a `c10d` operator. Its tensors come first among the arguments, outputs before inputs."""
 
-    name: str
-    arguments: tuple[Any, ...]
-    issue: Callable[[], Any]
+    def __init__(self, name: str, keys: Any, arguments: tuple[Any, ...]) -> None:
+        self.name, self._operator, self._keys, self._positional = name, _operator(name), keys, arguments
+        self.arguments = dict(zip(self._operator.argument_names, arguments, strict=False))
+        self.group: Any = dist.ProcessGroup.unbox(self.arguments["process_group"])
+        self.tensors = arguments[: self._operator.argument_names.index("process_group")]
 
-    def argument(self, name: str) -> Any:
-        names = _argument_names(self.name)
-        return self.arguments[names.index(name)] if name in names[: len(self.arguments)] else None
-
-    @property
-    def group(self) -> Any:
-        return dist.ProcessGroup.unbox(self.argument("process_group"))
-
-    @property
-    def tensors(self) -> tuple[Any, ...]:
-        return self.arguments[: _argument_names(self.name).index("process_group")]
+    def issue(self) -> Any:
+        return self._operator.redispatch(self._keys, *self._positional)
 
     def result(self, work: Any = None) -> Any:
         """What the operator returns, given its work. With none, the work has already finished."""
         if work is None:
             future: torch.futures.Future[list[Tensor]] = torch.futures.Future()
-            future.set_result(flattened(self.arguments[0]))
+            future.set_result(flattened(self.tensors[0]))
             work = torch._C._distributed_c10d._create_work_from_future(future)
-        return (self.arguments[0], work.boxed()) if len(_schema(self.name).returns) == 2 else work.boxed()
-
-
-@cache
-def _schema(name: str) -> Any:
-    return getattr(torch.ops.c10d, name).default._schema
-
-
-@cache
-def _argument_names(name: str) -> list[str]:
-    return [argument.name for argument in _schema(name).arguments]
+        return (self.tensors[0], work.boxed()) if self._operator.returns_tensors else work.boxed()
 
 
 def flattened(tensors: Any) -> list[Tensor]:
@@ -83,8 +77,7 @@ def intercepted(handle: Callable[[Collective], Any]) -> Iterator[None]:
             raise UnsupportedError(
                 "The step sends tensors from rank to rank, as pipeline parallelism does. autobatch cannot recover that."
             )
-        operator = getattr(torch.ops.c10d, name).default
-        return handle(Collective(name, arguments, partial(operator.redispatch, keys & below, *arguments)))
+        return handle(Collective(name, keys & below, arguments))
 
     library = torch.library.Library("c10d", "IMPL")
     try:

@@ -33,13 +33,13 @@ _METHODS = {
 
 def describe(call: Collective) -> Description:
     """Plain data, from which any rank of the group can issue the same collective."""
-    reduction = call.argument("reduce_op")
+    reduction = call.arguments.get("reduce_op")
     return {
         "name": call.name,
         "tensors": _shapes(call.tensors),
         "reduction": None if reduction is None else _code_of(reduction),
-        "root": call.argument("root_rank"),
-        "is_uneven": bool(call.argument("output_split_sizes") or call.argument("input_split_sizes")),
+        "root": call.arguments.get("root_rank"),
+        "is_uneven": bool(call.arguments.get("output_split_sizes") or call.arguments.get("input_split_sizes")),
     }
 
 

@@ -49,10 +49,9 @@ class Fence:
 
     def admit(self, call: Collective) -> Any:
         """Issue a collective of the attempt, unless the attempt has failed somewhere."""
-        group = call.group
         if call.name in ("allgather_", "_allgather_base_") and _is_gloo_on_host(call):
             return _gather_by_exchange(call)
-        key, description = _key_of(group), describe(call)
+        key, description = _key_of(call.group), describe(call)
         with self._lock:
             if self.is_closed:
                 raise StoppedByPeer
@@ -158,11 +157,21 @@ def _gather_by_exchange(call: Collective) -> Any:
     fails, the other ranks wait for ever and no dummy can reach them.
     """
     outputs, source = call.tensors if call.name == "_allgather_base_" else (call.tensors[0][0], call.tensors[1][0])
-    copies = source.data.reshape(-1).view(torch.uint8).repeat(call.group.size())
-    if isinstance(outputs, torch.Tensor):
-        return call.result(call.group.alltoall_base(outputs.data.view(-1).view(torch.uint8), copies, [], []))
+    copies = torch.cat([source.data.reshape(-1).view(torch.uint8)] * call.group.size())
+    if (whole := outputs if isinstance(outputs, torch.Tensor) else _joined_in_place(outputs)) is not None:
+        return call.result(call.group.alltoall_base(whole.data.view(-1).view(torch.uint8), copies, [], []))
     gathered = torch.empty_like(copies)
     call.group.alltoall_base(gathered, copies, [], []).wait()
     for output, part in zip(outputs, gathered.view(source.dtype).view(len(outputs), source.numel()), strict=True):
         output.data.copy_(part.view(output.shape))
     return call.result()
+
+
+def _joined_in_place(parts: list[torch.Tensor]) -> torch.Tensor | None:
+    """The tensor of which these are consecutive chunks, as FSDP1's are."""
+    first = parts[0]
+    for index, part in enumerate(parts):
+        is_next = part.data_ptr() == first.data_ptr() + index * first.nbytes and part.is_contiguous()
+        if not is_next or part.untyped_storage() is not first.untyped_storage():
+            return None
+    return first.data.as_strided((len(parts) * first.numel(),), (1,))

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from bisect import bisect_left, bisect_right
 from collections.abc import Sequence
-from itertools import cycle, islice
+from itertools import chain, cycle, islice
 from typing import Any
 
 from torch import nn
@@ -64,9 +64,9 @@ def budget_sampler(
         # As many samples as are this short, all of them about this long.
         count = bisect_right(rising, length)
         alike = keys[bisect_left(rising, length / BUCKET_RATIO) : count][::-1]
-        drawn = list(
-            islice(cycle(alike), max(count, search.get("min_batch_size", 1) + search.get("multiple_of", 1) - 1))
-        )
+        shorter = keys[: bisect_left(rising, length)][-1:]  # so that there is padding, as in training
+        fewest = search.get("min_batch_size", 1) + search.get("multiple_of", 1) - 1
+        drawn = list(islice(chain(shorter, cycle(alike)), max(count, fewest)))
         workers = {"num_workers": loader.num_workers, "prefetch_factor": loader.prefetch_factor}
         probe = DataLoader(loader.dataset, sampler=drawn, collate_fn=loader.collate_fn, **workers)  # type: ignore[arg-type]
         rows_by_length[length] = tune(

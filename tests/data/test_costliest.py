@@ -133,12 +133,29 @@ def test_a_partial_scan_is_reported_and_points_to_the_decorator():
     assert "autobatch.train_step" in report.notes[-1]
 
 
+class Streamed(IterableDataset):
+    def __init__(self, rows):
+        self.rows = rows
+
+    def __iter__(self):
+        return iter(self.rows)
+
+
+@pytest.mark.parametrize("way", ["scan", "lengths", "stream"])
+def test_truncated_rows_are_tried_with_padding_since_a_mask_takes_memory(way):
+    rows = [tokens(length) for length in [3, 6] * 20 + [9] * 40]
+    options = ScanOptions(10, list(map(len, rows)) if way == "lengths" else None)
+    dataset = Streamed(rows) if way == "stream" else rows
+    assert source_of(DataLoader(dataset, collate_fn=padded), options).draw(4).sum(1).tolist() == [9, 6, 9, 9]
+    assert len(source_of(DataLoader(dataset, collate_fn=torch.cat), options).draw(4)) == 36
+
+
 def test_lengths_and_a_tensor_data_set_skip_the_scan():
     dataset = Counted(1000, lambda index: 1 + index % 100)
     source = source_of(
         DataLoader(dataset, collate_fn=list), ScanOptions(10, [1 + index % 100 for index in range(1000)])
     )
-    assert not dataset.read
+    assert set(dataset.read) == {98, 99}  # to see whether batches are padded
     assert [len(row) for row in source.draw(11)] == [100] * 10 + [99]
     with mock.patch.object(TensorDataset, "__getitem__", side_effect=AssertionError):
         assert source_of(DataLoader(TensorDataset(torch.ones(9))), ScanOptions(10)).scan.is_complete

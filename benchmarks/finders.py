@@ -73,7 +73,7 @@ GPU = {
 
 
 class OnCpu:
-    workloads, has_values = CPU, True
+    workloads, has_values, true_steps = CPU, True, 2
     errors = staticmethod(referee.refused)
     fresh = staticmethod(gc.collect)
 
@@ -91,7 +91,7 @@ class OnCpu:
 
 
 class OnGpu:
-    workloads, has_values = GPU, not card.IS_DRY
+    workloads, has_values, true_steps = GPU, not card.IS_DRY, 4
     fresh = staticmethod(card.fresh)
 
     def errors(self):
@@ -156,7 +156,7 @@ def compare(device, finders=FINDERS):
 
             def passes(size, worst=costliest_first(work)):  # noqa: B008
                 device.fresh()
-                return survives(worst.train, size)
+                return survives(worst.train, size, device.true_steps)
 
             true = largest_passing(passes, len(work.dataset))
             setting = Setting(limit, min(2 ** (true.bit_length() + 1), len(work.dataset)))

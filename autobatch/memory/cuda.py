@@ -163,6 +163,9 @@ class CudaMemory(DeviceMemory):
     def allocator_retries(self) -> int:
         return int(self._stats().get("num_alloc_retries", 0))
 
+    def device_allocations(self) -> int:
+        return int(self._stats().get("num_device_alloc", 0))
+
     def synchronize(self) -> None:
         torch.cuda.synchronize(self.device)
 

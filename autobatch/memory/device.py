@@ -95,6 +95,10 @@ class DeviceMemory(ABC):
         """How often the allocator has had to flush its cache to satisfy a request."""
         return 0
 
+    def device_allocations(self) -> int:
+        """How often the allocator's cache has had to take memory from the device."""
+        return 0
+
     def synchronize(self) -> None:  # noqa: B027
         """Wait for queued work. Raises if the device is lost."""
 

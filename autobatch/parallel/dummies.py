@@ -53,7 +53,7 @@ def _code_of(reduction: Any) -> int:
             options := frame.f_locals.get("opts"), "reduceOp"
         ):
             return int(options.reduceOp.op)  # type: ignore[union-attr]
-    return int(dist.ReduceOp.SUM)
+    return int(dist.ReduceOp.SUM)  # type: ignore[call-overload, no-any-return]
 
 
 def _shapes(tensors: Any) -> Any:

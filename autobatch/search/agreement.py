@@ -14,6 +14,7 @@ from autobatch.recovery.oom import Cause
 from autobatch.recovery.retry import retry
 from autobatch.search.controller import Request
 from autobatch.search.descent import Descent
+from autobatch.search.trial import Measurement
 
 _FIRST_RETREAT = 0.03
 
@@ -50,7 +51,7 @@ class Together:
             if not failures:
                 self.ranks.begin()
                 with self.ranks.fenced(self._is_recoverable):
-                    self._descent.try_size(request, timed_steps=timed_steps)
+                    self._descent.measure(Measurement(request), timed_steps)
                     self.ranks.commit()
 
         retry(attempt, when=self._is_recoverable, recover=failures.append)

@@ -21,6 +21,7 @@ from autobatch.units import format_bytes
 logger = logging.getLogger("autobatch")
 # Beside those that workers have prefetched: the batch in use, and the samples and result of the one being collated.
 _BATCHES_IN_HAND = 3
+_MOST_STEPS = 5
 _MOST_REPEATS = 2  # the first may have to compile again
 
 
@@ -58,11 +59,15 @@ class Descent:
         return self.controller.answer
 
     def _try_next(self) -> bool:
-        if (request := self._next_request()) is not None:
-            self.try_size(request, first_step_size=None if request.is_probe else self._small_first_step())
-        elif self._needs_repeat():
-            self.try_size(Request(self.controller.answer), is_repeat=True)
-        return len(self.measurements) > len(self.trials)
+        if (request := self._next_request()) is None:
+            if not self._needs_repeat():
+                return False
+            self.measure(Measurement(Request(self.controller.answer), is_repeat=True, most_steps=_MOST_STEPS))
+        elif request.is_probe:
+            self.measure(Measurement(request))
+        else:
+            self.measure(Measurement(request, self._small_first_step(), most_steps=_MOST_STEPS))
+        return True
 
     def _needs_repeat(self) -> bool:
         """Compiling leaves the allocator's cache in another state than training will, and fragmentation is chaotic.
@@ -82,11 +87,10 @@ class Descent:
             return None
         return self.trials[0].batch_size
 
-    def try_size(
-        self, request: Request, *, first_step_size: int | None = None, is_repeat: bool = False, timed_steps: int = 0
-    ) -> None:
+    def measure(self, measurement: Measurement, timed_steps: int = 0) -> None:
+        request = measurement.request
         self._display.trying(request.batch_size, len(self.trials), is_probe=request.is_probe)
-        self.measurements.append(measurement := Measurement(request, first_step_size, is_repeat))
+        self.measurements.append(measurement)
         self.runner.run(measurement, self._allowed_bytes(measurement), timed_steps)
 
     def _allowed_bytes(self, measurement: Measurement) -> int | None:

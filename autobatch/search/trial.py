@@ -30,6 +30,8 @@ class Measurement:
     # The first step only makes the optimizer's state. Where it is known to leave nothing else, it may be this small.
     first_step_size: int | None = None
     is_repeat: bool = False
+    # Steps past the second run only while the allocator's cache still grows. Until then, the next step may differ.
+    most_steps: int = 2
     has_compiled: bool = False
     usage: Usage = field(default_factory=Usage)
     seconds: float = 0.0
@@ -69,7 +71,7 @@ class TrialRunner:
                     stack.enter_context(modules_labelled(self.model.module, self.memory))
                     stack.enter_context(self.census.taking())
                 with self.memory.measure(trace=is_probe) as measurement.usage:
-                    batch = self._steps(batch_size, is_probe, measurement.first_step_size)
+                    batch = self._steps(measurement)
                 self._time(measurement, batch, timed_steps)
         finally:
             measurement.seconds = time.perf_counter() - began
@@ -83,7 +85,8 @@ class TrialRunner:
             torch.compiler.reset()
             self._compiled_sizes.clear()
 
-    def _steps(self, batch_size: int, is_probe: bool, first_step_size: int | None) -> Any:
+    def _steps(self, measurement: Measurement) -> Any:
+        (batch_size, is_probe), first_step_size = measurement.request, measurement.first_step_size
         if self.memory.device.type == "cpu" and self.model.wrappers:
             self.model.reset()  # allocates DDP's buckets, which no census of tensors can see, inside the measurement
         self.workload.begin()
@@ -94,8 +97,12 @@ class TrialRunner:
         # The second step runs beside the state that the first made. A forecast can add that up; fragmentation cannot.
         if self.memory.fragments or (not is_probe and first_step_size is None):
             self.workload.run(batch)
-        batch = self._draw(batch_size)  # while the last is still held, as in a loop
-        self.workload.run(batch)
+        for _ in range(measurement.most_steps - 1):
+            allocations = self.memory.device_allocations()
+            batch = self._draw(batch_size)  # while the last is still held, as in a loop
+            self.workload.run(batch)
+            if self.memory.device_allocations() == allocations:
+                break
         self.sample_bytes = local_bytes(tensors_in(batch), torch.device("cpu")) / batch_size
         states = [optimizer.state for optimizer in (*self.snapshot.optimizers, *self.workload.own_optimizers)]
         self.optimizer_bytes = bytes_of(tensors_in([list(state.values()) for state in states]), self.memory.device)

@@ -161,15 +161,16 @@ def test_the_size_lasts_on_a_gpu(name, share_left):
 @pytest.mark.cuda
 def test_a_compiled_size_that_passes_only_while_compiling_is_lowered():
     """As when a compilation's own allocations happen to leave the cache in a better state than training finds."""
-    model, runs, faults = torch.nn.Linear(8, 8).cuda(), {}, []
+    model, faults = torch.nn.Linear(8, 8).cuda(), []
+    optimizer = torch.optim.AdamW(model.parameters())
 
     def backend(graph, inputs):
-        runs.clear()
+        first_steps = []
 
         def run(*inputs):
             rows = max(len(tensor) for tensor in inputs if tensor.ndim == 2)
-            runs[rows] = runs.get(rows, 0) + 1
-            if runs[rows] > 2 and rows > 90:
+            first_steps.append(not optimizer.state)
+            if sum(first_steps) > 1 and rows > 90:
                 faults.append(rows)
                 torch.empty(2**40, dtype=torch.uint8, device="cuda")
             return graph(*inputs)
@@ -178,8 +179,25 @@ def test_a_compiled_size_that_passes_only_while_compiling_is_lowered():
 
     torch.compiler.reset()
     compiled = torch.compile(model, backend=backend, dynamic=False)
-    size = autobatch.find_batch_size(compiled, [torch.ones(100, 8)])
+    size = autobatch.find_batch_size(compiled, [torch.ones(100, 8)], optimizer=optimizer)
     assert faults
     assert 80 <= size <= 90
     for _ in range(5):
         compiled(torch.ones(size, 8).cuda()).sum().backward()
+
+
+@pytest.mark.cuda
+def test_a_trial_goes_on_while_the_allocators_cache_grows():
+    model, steps = torch.nn.Linear(1, 1).cuda(), []
+    optimizer = torch.optim.AdamW(model.parameters())
+
+    def step(batch):
+        taken = int(optimizer.state[model.bias]["step"]) if optimizer.state else 0
+        steps.append((len(batch), taken))
+        torch.empty(len(batch) * MiB * (1 + min(taken, 2)), dtype=torch.uint8, device="cuda")
+        return model(batch.cuda()).sum()
+
+    card.fresh()
+    size = autobatch.find_batch_size(model, [torch.ones(999, 1)], step=step, optimizer=optimizer, memory_limit="1GiB")
+    assert 200 < size < 1024 / 3
+    assert max(taken for rows, taken in steps if rows == size) == 3

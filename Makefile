@@ -1,6 +1,8 @@
 PYTHON ?= python3
+RANKS ?= 2
 
-TWO_RANKS = -m torch.distributed.run --standalone --nproc-per-node 2
+TORCHRUN = -m torch.distributed.run --standalone --nproc-per-node $(RANKS)
+DRY_GPU = tests/rigs/with-dry-gpu
 BENCH = .venv-bench/bin/python
 
 .PHONY: demo test lint bench sweep gpu-check
@@ -19,14 +21,17 @@ lint: .venv-test/installed
 
 bench: .venv-bench/installed
 	tests/rigs/with-referee $(BENCH) -m benchmarks.finders cpu
-	tests/rigs/with-dry-gpu $(BENCH) -m benchmarks.finders gpu
+	$(DRY_GPU) $(BENCH) -m benchmarks.finders gpu
+	tests/rigs/with-referee $(BENCH) -m benchmarks.accuracy cpu
+	$(DRY_GPU) $(BENCH) -m benchmarks.accuracy gpu
 	$(BENCH) -m benchmarks.guard
-	$(BENCH) $(TWO_RANKS) -m benchmarks.guard
+	$(BENCH) $(TORCHRUN) -m benchmarks.guard
 	tests/rigs/with-referee $(BENCH) -m benchmarks.lengths
 	$(BENCH) -m benchmarks.scaling
+	$(BENCH) -m benchmarks.traffic
 
 sweep: .venv-bench/installed
-	tests/rigs/with-referee $(BENCH) $(TWO_RANKS) -m benchmarks.sweep $(ARGS)
+	tests/rigs/with-referee $(BENCH) $(TORCHRUN) -m benchmarks.sweep $(ARGS)
 
 gpu-check: .venv-bench/installed
 	$(BENCH) -m benchmarks.gpu_check

@@ -1,6 +1,6 @@
 """An attack with L-BFGS on a large transformer: from under 1,000 rows on a 40 GiB GPU to 4,096.
 
-With no such GPU:  DRY_GPU_MIB=40960 tests/rigs/with-dry-gpu python examples/attack.py
+With no such GPU:  tests/rigs/with-dry-gpu python examples/attack.py
 """
 
 import os

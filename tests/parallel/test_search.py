@@ -43,6 +43,7 @@ def test_it_leaves_no_trace(name):
 @pytest.mark.parametrize("name", WRAPPERS)
 @pytest.mark.parametrize("is_told", [True, False])
 def test_the_size_suits_the_tightest_rank(name, is_told):
+    leaked = referee.live()  # FSDP1 never frees a model, and those of earlier tests are hidden by gc.freeze()
     model, _, optimizer = build(name, width=128)
     loader = DataLoader(batch_for(0, 20_000, width=128))
     gc.collect()
@@ -60,7 +61,7 @@ def test_the_size_suits_the_tightest_rank(name, is_told):
     assert len(set(everyones(report.batch_size))) == 1
     assert report.tightest_rank == 1
     assert peak >= 0.85 * capacity if dist.get_rank() else report.limited_by == "other_rank"
-    assert report.peak_bytes == pytest.approx(peak, rel=0.05)
+    assert report.peak_bytes == pytest.approx(peak - leaked, rel=0.05)
 
 
 @pytest.mark.ranks(3)

@@ -35,6 +35,7 @@ class Trace:
     operators: list[str] = field(default_factory=list)
     events: list[Event] = field(default_factory=list)
     owners: dict[int, str] = field(default_factory=dict)  # the module that ran each operator, where one did
+    earlier_allocations: int = 0  # those before the last step, if there were several steps
 
     def peak_bytes(self) -> int:
         level = peak = self.start_bytes
@@ -75,6 +76,7 @@ class Forecast:
     moves: Sequence[Move] = ()
     # Whether a step may leave anything behind that grows with the batch, such as a recurrent state.
     carries_samples: bool = True
+    last_step: Sequence[Move] = ()  # the tail of `moves` that later steps would repeat
 
     def peak_bytes(self, batch_size: float) -> float:
         return max(curve.at(batch_size) for curve in self.curves)
@@ -203,7 +205,9 @@ def _assemble(trace: Trace, curves: Mapping[int, Curve]) -> Forecast:
         rising = move.curve is not None
         level = level.plus(curves[move.block], 1 if rising else -1)
     carries_samples = any(curves[block].per_sample or curves[block].per_pair for block in carried)
-    return Forecast(_undominated([*levels, level]), moves, carries_samples)
+    allocations = [position for position, move in enumerate(moves) if move.curve is not None]
+    last_step = moves[min(allocations[trace.earlier_allocations :], default=len(moves)) :]
+    return Forecast(_undominated([*levels, level]), moves, carries_samples, last_step)
 
 
 def _undominated(curves: Iterable[Curve]) -> list[Curve]:

@@ -4,14 +4,14 @@ from __future__ import annotations
 
 import socket
 from bisect import bisect_right
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager, nullcontext
 from typing import Any
 
 import torch
 
-from autobatch.forecast import BETWEEN_OPERATORS, Event, Forecast, Trace
-from autobatch.memory.device import DeviceMemory, Usage
+from autobatch.forecast import BETWEEN_OPERATORS, Event, Forecast, Move, Trace
+from autobatch.memory.device import MOST_STEPS, DeviceMemory, Usage
 from autobatch.memory.ledger import OperatorWatch
 
 
@@ -20,6 +20,7 @@ class CudaMemory(DeviceMemory):
         index = torch.cuda.current_device() if device.index is None else device.index
         super().__init__(torch.device("cuda", index))
         self._is_loading = False
+        self._allocations_at_last_load = 0
         self._owner: str | None = None
         self._start_bytes: int | None = None
 
@@ -30,6 +31,9 @@ class CudaMemory(DeviceMemory):
         stats = self._stats()
         # The cudaMallocAsync back end leaves the requested figures at zero.
         return int(stats["requested_bytes"]["all"][which] or stats["allocated_bytes"]["all"][which]) if stats else 0
+
+    def _allocations(self) -> int:
+        return int(self._stats()["allocation"]["all"]["allocated"])
 
     def total_bytes(self) -> int:
         return torch.cuda.mem_get_info(self.device)[1]
@@ -83,15 +87,12 @@ class CudaMemory(DeviceMemory):
         trace = Trace(self.in_use_bytes())
         spans: list[tuple[int, int]] = []
 
-        def count(what: str) -> int:
-            return int(self._stats()["allocation"]["all"][what])
-
         def around(name: str, call: Callable[[], Any], _: Any) -> Any:
             if self._is_loading:
                 return call()
-            begin = count("allocated") - first
+            begin = self._allocations() - first
             result = call()
-            if (end := count("allocated") - first) > begin:
+            if (end := self._allocations() - first) > begin:
                 if self._owner is not None:
                     trace.owners[len(trace.operators)] = self._owner
                 trace.operators.append(name)
@@ -102,11 +103,12 @@ class CudaMemory(DeviceMemory):
         if not users_history:
             torch.cuda.memory._record_memory_history("all", context=None)
         try:
-            skip, first = len(self._history()), count("allocated")
+            skip, first = len(self._history()), self._allocations()
             with OperatorWatch(around):
                 yield
             trace.events = _events(self._history()[skip:], spans)
-            if sum(event.nbytes > 0 for event in trace.events) == count("allocated") - first:
+            trace.earlier_allocations = max(0, self._allocations_at_last_load - first)
+            if sum(event.nbytes > 0 for event in trace.events) == self._allocations() - first:
                 usage.trace = trace  # otherwise the user's own recording keeps too little
         finally:
             if not users_history:
@@ -118,7 +120,7 @@ class CudaMemory(DeviceMemory):
 
     @contextmanager
     def loading(self) -> Iterator[None]:
-        self._is_loading = True
+        self._is_loading, self._allocations_at_last_load = True, self._allocations()
         try:
             yield
         finally:
@@ -146,12 +148,12 @@ class CudaMemory(DeviceMemory):
         addresses: dict[int, int] = {}
         with self.capped(budget_bytes), torch.cuda.device(self.device):
             try:
-                for block, curve, stream, _ in forecast.moves:
-                    if curve is None:
-                        torch.cuda.caching_allocator_delete(addresses.pop(block))
-                    else:
-                        nbytes = max(1, round(curve.at(batch_size)))
-                        addresses[block] = torch._C._cuda_cudaCachingAllocator_raw_alloc(nbytes, stream)
+                _replay(forecast.moves, batch_size, addresses)
+                for _ in range(MOST_STEPS - 2):
+                    before = self.device_allocations()
+                    _replay(forecast.last_step, batch_size, addresses)
+                    if self.device_allocations() == before:
+                        break
             except torch.OutOfMemoryError:
                 return False
             finally:
@@ -179,6 +181,16 @@ class CudaMemory(DeviceMemory):
             if pools <= {(0, 0)}:
                 torch._C._cuda_clearCublasWorkspaces()
         self.empty_cache()
+
+
+def _replay(moves: Sequence[Move], batch_size: int, addresses: dict[int, int]) -> None:
+    """In a step that is played again, a block that it leaves behind takes the place of the last one."""
+    for block, curve, stream, _ in moves:
+        if (address := addresses.pop(block, None)) is not None:
+            torch.cuda.caching_allocator_delete(address)
+        if curve is not None:
+            nbytes = max(1, round(curve.at(batch_size)))
+            addresses[block] = torch._C._cuda_cudaCachingAllocator_raw_alloc(nbytes, stream)
 
 
 def _events(history: list[dict[str, Any]], spans: list[tuple[int, int]]) -> list[Event]:

@@ -14,6 +14,7 @@ from torch import Tensor
 from autobatch.forecast import Forecast, Trace
 from autobatch.memory.storages import bytes_of
 
+MOST_STEPS = 5  # that are run or rehearsed while waiting for an allocator's cache to stop growing
 _NEGLIGIBLE_SHARE = 0.003
 
 

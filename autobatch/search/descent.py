@@ -8,6 +8,7 @@ from dataclasses import replace
 from autobatch.errors import UpdateInterruptedError
 from autobatch.forecast import Curve, Forecast
 from autobatch.memory import host
+from autobatch.memory.device import MOST_STEPS
 from autobatch.recovery.failure import Failure
 from autobatch.recovery.oom import Cause, cause_of
 from autobatch.recovery.retry import retry
@@ -21,7 +22,6 @@ from autobatch.units import format_bytes
 logger = logging.getLogger("autobatch")
 # Beside those that workers have prefetched: the batch in use, and the samples and result of the one being collated.
 _BATCHES_IN_HAND = 3
-_MOST_STEPS = 5
 _MOST_REPEATS = 2  # the first may have to compile again
 
 
@@ -62,11 +62,11 @@ class Descent:
         if (request := self._next_request()) is None:
             if not self._needs_repeat():
                 return False
-            self.measure(Measurement(Request(self.controller.answer), is_repeat=True, most_steps=_MOST_STEPS))
+            self.measure(Measurement(Request(self.controller.answer), is_repeat=True, most_steps=MOST_STEPS))
         elif request.is_probe:
             self.measure(Measurement(request))
         else:
-            self.measure(Measurement(request, self._small_first_step(), most_steps=_MOST_STEPS))
+            self.measure(Measurement(request, self._small_first_step(), most_steps=MOST_STEPS))
         return True
 
     def _needs_repeat(self) -> bool:

@@ -66,6 +66,8 @@ def _python_saver() -> Callable[[], Restore]:
 
 
 def _numpy_saver(module: Any) -> Callable[[], Restore]:
+    if not hasattr(module, "get_bit_generator"):  # before NumPy 1.24
+        return _saver_of(module)
     owner, bits = module.get_state.__self__, module.get_bit_generator()
     fields, bits_fields = _fields_of(owner), _fields_of(bits)
 

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import sys
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from functools import cache, partial
@@ -67,22 +68,29 @@ def check_interceptable() -> None:
     require(dist.ProcessGroup, "collectives", "unbox")
 
 
+def _kernel(handle: Callable[[Collective], Any], below: Any, name: str, keys: Any, *arguments: Any) -> Any:
+    if name in _POINT_TO_POINT:
+        raise UnsupportedError(
+            "The step sends tensors from rank to rank, as pipeline parallelism does. autobatch cannot recover that."
+        )
+    return handle(Collective(name, keys & below, arguments))
+
+
+@cache
+def _uncompiled_kernel() -> Any:
+    """Called from inside a compiled model, the kernel would be compiled too."""
+    return torch.compiler.disable(_kernel)
+
+
 @contextmanager
 def intercepted(handle: Callable[[Collective], Any]) -> Iterator[None]:
     """Pass every collective of this process, from any thread, to `handle`."""
     below = torch._C._dispatch_keyset_full_after(torch._C.DispatchKey.BackendSelect)
-
-    def kernel(name: str, keys: Any, *arguments: Any) -> Any:
-        if name in _POINT_TO_POINT:
-            raise UnsupportedError(
-                "The step sends tensors from rank to rank, as pipeline parallelism does. autobatch cannot recover that."
-            )
-        return handle(Collective(name, keys & below, arguments))
-
+    kernel = _uncompiled_kernel() if "torch._dynamo" in sys.modules else _kernel
     library = torch.library.Library("c10d", "IMPL")
     try:
         for name in _OPERATORS:
-            library.impl(name, partial(kernel, name), "BackendSelect", with_keyset=True)
+            library.impl(name, partial(kernel, handle, below, name), "BackendSelect", with_keyset=True)
         yield
     finally:
         library._destroy()

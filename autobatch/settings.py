@@ -86,6 +86,9 @@ class SearchSettings(Settings):
     def smallest_batch_size(self) -> int:
         return self.round_down(self.min_batch_size + self.multiple_of - 1)
 
+    def limit_bytes(self, total_bytes: int | None) -> int | None:
+        return None if self.memory_limit is None else self.memory_limit.in_bytes(total_bytes)
+
     def round_down(self, batch_size: float) -> int:
         return int(batch_size) // self.multiple_of * self.multiple_of
 

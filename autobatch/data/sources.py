@@ -88,7 +88,19 @@ def source_of(loader: Any, options: ScanOptions) -> Source:
     return source
 
 
-class _Mapped(Source):
+class _Collated(Source):
+    """Single samples, which the loader's collate function makes into a batch."""
+
+    _drawn: Sequence[Any]  # handles of samples, the costliest first
+
+    @abstractmethod
+    def _batch_of(self, handles: list[Any]) -> Any: ...
+
+    def draw(self, batch_size: int) -> Any:
+        return self._batch_of(list(islice(cycle(self._drawn), batch_size)))
+
+
+class _Mapped(_Collated):
     def __init__(self, loader: data.DataLoader[Any], options: ScanOptions) -> None:
         self._dataset, self._collate = loader.dataset, loader.collate_fn
         self._keys, self.count = keys_of(loader)
@@ -125,11 +137,8 @@ class _Mapped(Source):
     def _batch_of(self, keys: list[Any]) -> Any:
         return self._collate(self._fetch(keys))
 
-    def draw(self, batch_size: int) -> Any:
-        return self._batch_of(list(islice(cycle(self._drawn), batch_size)))
 
-
-class _Streamed(Source):
+class _Streamed(_Collated):
     def __init__(self, loader: data.DataLoader[Any], options: ScanOptions) -> None:
         self._collate = loader.collate_fn
         stream = _stream(cast(Iterable[Any], loader.dataset))
@@ -146,12 +155,9 @@ class _Streamed(Source):
             self.count = _stated_length(loader.dataset) or STREAM_CEILING
         self._drawn = self.scan.for_trials(self._batch_of)
 
-    def _batch_of(self, samples: Iterable[Any]) -> Any:
+    def _batch_of(self, samples: list[Any]) -> Any:
         # Copies, as the stream would give: they take memory, and a collate function may change them.
         return self._collate([copy.deepcopy(sample) for sample in samples])
-
-    def draw(self, batch_size: int) -> Any:
-        return self._batch_of(islice(cycle(self._drawn), batch_size))
 
 
 class _Batched(Source):

@@ -77,10 +77,17 @@ class MicroBatchLoop:
         for _ in range(1 + is_accumulating):  # the second batch of a window runs beside a copy of the gradients
             others = self.work.other_leaves(call, batch, _ALONE)
             rollback = Rollback(self.state, others, off_device=False, runs_backward=self.work.runs_backward)
-            self.work.run(Attempt(call, [Piece(batch, self.cutter)], self.memory, _ALONE, is_trial=True))
+            with self.compilation:
+                self.work.run(Attempt(call, [Piece(batch, self.cutter)], self.memory, _ALONE, is_trial=True))
+            self.tidy_if_compiled()
             del rollback
         self.work.finish_trial()
         return is_accumulating
+
+    def tidy_if_compiled(self) -> None:
+        """Compiling leaves tensors in reference cycles, which the update and later steps would have to run beside."""
+        if self.compilation.has_compiled:
+            self.memory.release()
 
     def smallest_piece(self) -> int:
         return max(self.settings.min_micro_batch_size, 2 if self._normalizes_batches() else 1)
@@ -126,6 +133,7 @@ class _BatchRun:
                 while self._pending:
                     self._save()
                     retry(self._attempt, when=self._is_recoverable, recover=self._recover)
+            loop.tidy_if_compiled()
             if self._pace.is_skipped:
                 return None
             self._forget()

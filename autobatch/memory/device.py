@@ -106,6 +106,12 @@ class DeviceMemory(ABC):
     def empty_cache(self) -> None:  # noqa: B027
         """Hand unused memory back to the system."""
 
+    def collect_garbage(self) -> int:
+        """The bytes that this freed, as far as the device counts them."""
+        before = self.in_use_bytes() or 0
+        gc.collect()
+        return before - (self.in_use_bytes() or 0)
+
     def release(self) -> None:
         """Free what a failed step left behind."""
         gc.collect()

@@ -60,8 +60,9 @@ class OneRank:
         """Answer collectives locally, so that this rank can run steps of its own."""
         return nullcontext()
 
-    def commit(self, *, is_last: bool = True) -> None:
-        """Raise `StoppedByPeer` unless every rank has come this far."""
+    def commit(self, *values: int, is_last: bool = True) -> list[int]:
+        """Raise `StoppedByPeer` unless every rank has come this far. Gives the largest of each value."""
+        return list(values)
 
     def settle(self, device: torch.device, groups: Sequence[Any], make_room: Callable[[], None]) -> None:
         """Return once no collective of the failed attempt is under way."""
@@ -138,11 +139,13 @@ class ManyRanks(OneRank):
     def alone(self) -> AbstractContextManager[None]:
         return intercepted(answer_locally)
 
-    def commit(self, *, is_last: bool = True) -> None:
-        if (verdict := Verdict(self.largest(Verdict.PASSED)[0])) is not Verdict.PASSED:
-            self._verdict = verdict
+    def commit(self, *values: int, is_last: bool = True) -> list[int]:
+        verdict, *agreed = self.largest(Verdict.PASSED, *values)
+        if verdict != Verdict.PASSED:
+            self._verdict = Verdict(verdict)
             raise StoppedByPeer
         self._is_attempting = not is_last
+        return agreed
 
     def settle(self, device: torch.device, groups: Sequence[Any], make_room: Callable[[], None]) -> None:
         if self._is_attempting and self._end_attempt(Verdict.RETRY, device, groups, make_room) is Verdict.FATAL:

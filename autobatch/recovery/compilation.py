@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import gc
 import sys
 from collections.abc import Iterator
 from contextlib import contextmanager, nullcontext
@@ -9,12 +10,29 @@ from typing import Any
 
 import torch
 
+_NEVER = 2**31 - 1
+
 
 @contextmanager
 def uncompiled() -> Iterator[None]:
     """For probes: each new size would cost a compilation, and count against torch's limit on those."""
     with torch.compiler.set_stance("force_eager") if "torch._dynamo" in sys.modules else nullcontext():
         yield
+
+
+@contextmanager
+def garbage_kept() -> Iterator[None]:
+    """Put off Python's full collections, so that a trial cannot pass by the luck of meeting one.
+
+    At a graph break, compiling leaves the live tensors in a reference cycle. A first compilation makes enough objects
+    to set off a full collection. One from torch's cache does not, and training then carries them for many steps.
+    """
+    thresholds = gc.get_threshold()
+    try:
+        gc.set_threshold(*thresholds[:2], _NEVER)
+        yield
+    finally:
+        gc.set_threshold(*thresholds)
 
 
 class CompilationWatch:

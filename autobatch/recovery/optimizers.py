@@ -9,6 +9,7 @@ from typing import Any
 from torch import Tensor, nn, optim
 from torch.optim import Optimizer
 
+from autobatch.data.structure import tensors_in
 from autobatch.errors import InvalidArgumentError
 
 
@@ -26,6 +27,10 @@ def as_optimizers(optimizer: Any) -> list[Optimizer]:
 
 def parameters_of(optimizers: Iterable[Optimizer]) -> list[Tensor]:
     return [parameter for optimizer in optimizers for group in optimizer.param_groups for parameter in group["params"]]
+
+
+def state_of(optimizers: Iterable[Optimizer]) -> list[Tensor]:
+    return list(tensors_in([list(optimizer.state.values()) for optimizer in optimizers]))
 
 
 def plain_optimizer(optimizer: Optimizer) -> Optimizer:

@@ -14,22 +14,11 @@ import torch
 Restore = Callable[[], object]
 
 
-class RandomState:
-    """The global generators of Python, NumPy, torch and the devices, and any others given. Allocates no tensor."""
-
-    def __init__(self, devices: Iterable[torch.device], generators: Iterable[object] = ()) -> None:
-        self._restorers = Generators(devices, generators).save()
-
-    def restore(self) -> None:
-        for restore in self._restorers:
-            restore()
-
-
 class Generators:
-    """What `RandomState` covers, looked up once, for a caller that saves it at every step."""
+    """The global generators of Python, NumPy, torch and the devices, and any that are among `things`."""
 
-    def __init__(self, devices: Iterable[torch.device], generators: Iterable[object] = ()) -> None:
-        owners = [torch.default_generator, *generators]
+    def __init__(self, devices: Iterable[torch.device], things: Iterable[object] = ()) -> None:
+        owners = [torch.default_generator, *filter(is_generator, things)]
         self._savers: list[Callable[[], Restore]] = [_python_saver()]
         for device in devices:
             if device.type == "cuda":
@@ -39,11 +28,17 @@ class Generators:
         self._savers += map(_saver_of, owners)
         self._has_numpy = False
 
-    def save(self) -> list[Restore]:
+    def save(self) -> Restore:
+        """A function that brings them back to where they are now, as often as it is called. Allocates no tensor."""
         if not self._has_numpy and (numpy_random := sys.modules.get("numpy.random")):  # it is imported lazily
             self._has_numpy = True
             self._savers.append(_numpy_saver(numpy_random))
-        return [save() for save in self._savers]
+        return partial(_restore_all, [save() for save in self._savers])
+
+
+def _restore_all(restorers: list[Restore]) -> None:
+    for restore in restorers:
+        restore()
 
 
 class _SavedWhenMoved:

@@ -12,7 +12,7 @@ from torch.nn.parameter import is_lazy
 from autobatch.memory.storages import dense_parts
 from autobatch.parallel.model import WrappedModel, is_wrapper_module
 from autobatch.recovery.gradients import EarlierGradients
-from autobatch.recovery.randomness import Generators, is_generator
+from autobatch.recovery.randomness import Generators
 from autobatch.recovery.reachable import stateful_objects
 from autobatch.recovery.vault import Vault
 
@@ -46,7 +46,7 @@ class StepState:
         self.metrics = [module for module in self.modules if isinstance(vars(module).get("_defaults"), dict)]
         self._children = [dict(table) if isinstance(table, dict) else table for table in self._child_tables]
         devices = {self._device, *(parameter.device for parameter in self.parameters())}
-        self.generators = Generators(devices, filter(is_generator, things))
+        self.generators = Generators(devices, things)
 
     def refresh_if_changed(self) -> None:
         if self._child_tables != self._children:
@@ -66,7 +66,7 @@ class Rollback:
     ) -> None:
         """Copies are made beside their tensors, unless `off_device`, which is slower and cannot run out of memory."""
         self._state = state
-        self._random = state.generators.save()
+        self._restore_generators = state.generators.save()
         self._scalers = [(scaler, _stages(scaler)) for scaler in state.scalers if scaler.is_enabled()]
         self._buffers = [(table, dict(table.items())) for table in filter(None, state.buffer_tables)]
         for metric in state.metrics:
@@ -113,8 +113,7 @@ class Rollback:
         for scaler, stages in self._scalers:
             scaler._per_optimizer_states.clear()
             scaler._per_optimizer_states.update({key: dict(stage) for key, stage in stages.items()})
-        for restore_generator in self._random:
-            restore_generator()
+        self._restore_generators()
 
     def close(self) -> None:
         if self._vault is not None:

@@ -13,7 +13,7 @@ from autobatch.parallel.model import WrappedModel, is_wrapper_module
 from autobatch.recovery.bindings import Bindings
 from autobatch.recovery.gradients import EarlierGradients
 from autobatch.recovery.optimizers import parameters_of
-from autobatch.recovery.randomness import RandomState, is_generator
+from autobatch.recovery.randomness import Generators, is_generator
 from autobatch.recovery.reachable import stateful_objects
 from autobatch.recovery.vault import Vault
 
@@ -31,7 +31,7 @@ class Snapshot:
         self._adopted: WeakKeyDictionary[Optimizer, Bindings] = WeakKeyDictionary()
         things = stateful_objects([model.module, *roots])
         devices = {device, *(parameter.device for parameter in model.parameters())}
-        self.random_state = RandomState(devices, filter(is_generator, things))
+        self._restore_generators = Generators(devices, things).save()
         for thing in things:
             self._add(thing)
         for wrapper in model.wrappers:
@@ -92,7 +92,7 @@ class Snapshot:
         for bindings in (*self._adopted.values(), self._bindings):  # the older record has the last word
             bindings.restore()
         self._vault.restore()
-        self.random_state.restore()
+        self._restore_generators()
         torch.clear_autocast_cache()
 
     def restore_gradients(self) -> None:

@@ -37,6 +37,20 @@ def advise(evidence: Evidence) -> list[Advice]:
     return [advice for rule in rules if (advice := rule(evidence)) is not None]
 
 
+def advise_on_sharing(ranks_on_device: int, total_bytes: int | None) -> list[Advice]:
+    """The one thing worth saying even when memory was not the limit."""
+    if ranks_on_device < 2:
+        return []
+    return [
+        Advice(
+            kind="shared_device",
+            text=f"{ranks_on_device} ranks sit on this one GPU and share its {format_bytes(total_bytes)}. Give "
+            "each its own, and start no more ranks than there are GPUs.",
+            code='torch.cuda.set_device(int(os.environ["LOCAL_RANK"]))',
+        )
+    ]
+
+
 def _lone_unit(evidence: Evidence) -> Advice | None:
     if evidence.lone_unit_bytes < _WORTH_SAYING * evidence.limit_bytes:
         return None
@@ -66,13 +80,8 @@ def _idle_gradients(evidence: Evidence) -> Advice | None:
 
 def _shared_device(evidence: Evidence) -> Advice | None:
     others, total = evidence.breakdown.other_processes_bytes, evidence.total_bytes
-    if evidence.ranks_on_device > 1:
-        return Advice(
-            kind="shared_device",
-            text=f"{evidence.ranks_on_device} ranks sit on this one GPU and share its {format_bytes(total)}. Give "
-            "each its own, and start no more ranks than there are GPUs.",
-            code='torch.cuda.set_device(int(os.environ["LOCAL_RANK"]))',
-        )
+    if sharing := advise_on_sharing(evidence.ranks_on_device, total):
+        return sharing[0]
     if total is None or others < 0.4 * total:
         return None
     return Advice(

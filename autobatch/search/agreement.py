@@ -17,6 +17,7 @@ from autobatch.search.descent import Descent
 from autobatch.search.trial import Measurement
 
 _FIRST_RETREAT = 0.03
+_WORTH_A_TRIAL = 1.04
 
 
 def warm_up(model: WrappedModel, device: torch.device) -> None:
@@ -38,20 +39,35 @@ class Together:
         ranks, settings = self.ranks, self._descent.settings
         (smallest,) = ranks.largest(-(own_batch_size * ranks.world_size + ranks.rank))
         batch_size, self.tightest_rank = divmod(-smallest, ranks.world_size)
-        retreat = _FIRST_RETREAT
-        while batch_size and not self.fits(Request(batch_size)):
+        too_large, retreat = batch_size, _FIRST_RETREAT
+        while batch_size and not self.lasts(batch_size):
             lower = max(settings.round_down(batch_size * (1 - retreat)), settings.smallest_batch_size)
-            batch_size, retreat = lower if lower < batch_size else 0, min(2 * retreat, 0.5)
+            too_large, batch_size, retreat = batch_size, lower if lower < batch_size else 0, min(2 * retreat, 0.5)
+        # A long retreat overshoots.
+        while (
+            batch_size and (middle := settings.round_down((batch_size + too_large) / 2)) > batch_size * _WORTH_A_TRIAL
+        ):
+            batch_size, too_large = (middle, too_large) if self.lasts(middle) else (batch_size, middle)
         return batch_size
 
-    def fits(self, request: Request, *, timed_steps: int = 0) -> bool:
+    def lasts(self, batch_size: int) -> bool:
+        """Whether the size fits, and if any rank compiled it, fits again."""
+        if not self.fits(batch_size):
+            return False
+        descent = self._descent
+        return not self.ranks.largest(descent.needs_repeat())[0] or self._passes(descent.measurements[-1].repeat())
+
+    def fits(self, batch_size: int, *, timed_steps: int = 0) -> bool:
+        return self._passes(Measurement(Request(batch_size), timed_steps=timed_steps, on_any_rank=self._on_any_rank))
+
+    def _passes(self, measurement: Measurement) -> bool:
         failures: list[Failure] = []
 
         def attempt() -> None:
             if not failures:
                 self.ranks.begin()
                 with self.ranks.fenced(self._is_recoverable):
-                    self._descent.measure(Measurement(request), timed_steps)
+                    self._descent.measure(measurement)
                     self.ranks.commit()
 
         retry(attempt, when=self._is_recoverable, recover=failures.append)
@@ -61,6 +77,9 @@ class Together:
             self._descent.runner.rewind(after_failure=False)
             self._descent.log_trial(fits=True)
         return not failures
+
+    def _on_any_rank(self, holds: bool) -> bool:
+        return bool(self.ranks.commit(holds, is_last=False)[0])
 
     def _is_recoverable(self, error: BaseException) -> bool:
         return isinstance(error, StoppedByPeer) or self._descent.may_be_too_large(error)

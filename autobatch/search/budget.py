@@ -16,7 +16,7 @@ from autobatch.data.loaders import is_prepared
 from autobatch.data.sources import check_lengths_cover, keys_of
 from autobatch.errors import InvalidArgumentError
 from autobatch.parallel.ranks import current_ranks
-from autobatch.recovery.randomness import RandomState, is_generator
+from autobatch.recovery.randomness import Generators
 from autobatch.recovery.reachable import stateful_objects
 from autobatch.search.api import tune
 from autobatch.settings import Settings
@@ -85,7 +85,7 @@ def budget_sampler(
 
 
 def _lengths_by_key(loader: DataLoader[Any], lengths: Sequence[int] | None) -> dict[int, int]:
-    random_state = RandomState([], filter(is_generator, stateful_objects([loader])))
+    restore_generators = Generators([], stateful_objects([loader])).save()
     try:
         keys = sorted(set(keys_of(loader)[0]))
         if lengths is None:
@@ -94,7 +94,7 @@ def _lengths_by_key(loader: DataLoader[Any], lengths: Sequence[int] | None) -> d
         check_lengths_cover(checked, loader.dataset)
         return {key: checked[key] for key in keys}
     finally:
-        random_state.restore()
+        restore_generators()
 
 
 def _anchors(rising: list[int]) -> list[int]:

@@ -35,6 +35,7 @@ class Outcome:
     reached_bytes: int | None = None  # if the allocator refused it: the most that tensors held, with the request
     is_memory: bool = True  # False for a kernel's size limit, from which no headroom need be kept
     trace: Trace | None = None
+    needed_bytes: int | None = None  # with fragmentation, for a step that no rehearsal stands for: a compiled one
 
 
 class Controller:
@@ -171,7 +172,8 @@ class Controller:
     def _correction(self, model: Forecast) -> float:
         for outcome in reversed(self.outcomes):
             if outcome.tensor_peak_bytes and not outcome.request.is_probe:
-                return outcome.tensor_peak_bytes / max(model.peak_bytes(outcome.request.batch_size), 1)
+                measured = outcome.needed_bytes or outcome.tensor_peak_bytes
+                return measured / max(model.peak_bytes(outcome.request.batch_size), 1)
         return 1.0
 
     def _target(self, confirmed: int, top: int) -> float:
@@ -182,7 +184,7 @@ class Controller:
             return top
         # A forecast that keeps pointing near the same size, and is wrong each time, is no longer followed.
         tried = [size for size, is_probe in (outcome.request for outcome in self.outcomes) if not is_probe]
-        is_guided = sum(tried[-1] / 2 < size < tried[-1] * 2 for size in tried) < _GUIDED_TRIALS
+        is_guided = sum(tried[-1] / 2 < size < tried[-1] * 2 for size in set(tried)) < _GUIDED_TRIALS
         tolerance = 0.04 if self._fragments and self._settings.headroom else 0.015
         if guess is not None and guess <= confirmed * (1 + tolerance) and guess < top + 1 and confirmed:
             return confirmed

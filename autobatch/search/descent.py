@@ -8,7 +8,6 @@ from dataclasses import replace
 from autobatch.errors import UpdateInterruptedError
 from autobatch.forecast import Curve, Forecast
 from autobatch.memory import host
-from autobatch.memory.device import MOST_STEPS
 from autobatch.recovery.failure import Failure
 from autobatch.recovery.oom import Cause, cause_of
 from autobatch.recovery.retry import retry
@@ -22,7 +21,6 @@ from autobatch.units import format_bytes
 logger = logging.getLogger("autobatch")
 # Beside those that workers have prefetched: the batch in use, and the samples and result of the one being collated.
 _BATCHES_IN_HAND = 3
-_MOST_REPEATS = 2  # the first may have to compile again
 
 
 class Descent:
@@ -41,8 +39,7 @@ class Descent:
             }
         if settings.start is not None:
             self.ceilings["start"] = settings.start
-        limit = settings.memory_limit
-        self.users_limit_bytes = None if limit is None else limit.in_bytes(self._memory.total_bytes())
+        self.users_limit_bytes = settings.limit_bytes(self._memory.total_bytes())
         self.controller = Controller(
             settings,
             min(self.ceilings.values()),
@@ -59,26 +56,25 @@ class Descent:
         return self.controller.answer
 
     def _try_next(self) -> bool:
-        if (request := self._next_request()) is None:
-            if not self._needs_repeat():
-                return False
-            self.measure(Measurement(Request(self.controller.answer), is_repeat=True, most_steps=MOST_STEPS))
-        elif request.is_probe:
-            self.measure(Measurement(request))
+        if self.trials and self.trials[-1].fits and self.needs_repeat():
+            self.measure(self.measurements[-1].repeat())
+        elif (request := self._next_request()) is not None:
+            self.measure(Measurement(request, None if request.is_probe else self._small_first_step()))
+        elif self._has_lost_graphs(self.controller.answer):  # training would have to compile them, so do that now
+            self.measure(Measurement(Request(self.controller.answer), is_repeat=True))
         else:
-            self.measure(Measurement(request, self._small_first_step(), most_steps=MOST_STEPS))
+            return False
         return True
 
-    def _needs_repeat(self) -> bool:
-        """Compiling leaves the allocator's cache in another state than training will, and fragmentation is chaotic.
+    def needs_repeat(self) -> bool:
+        """Whether the last trial compiled. That leaves the allocator's cache as training will not find it."""
+        last = self.measurements[-1]
+        return self._memory.fragments and last.has_compiled and not last.is_repeat
 
-        So the answer is run again as training will run it: already compiled, and with the headroom to spread into.
-        """
-        answer = self.controller.answer
-        if not (answer and self._memory.fragments and any(each.has_compiled for each in self.measurements)):
-            return False
-        repeats = [each for each in self.measurements if each.is_repeat and each.request.batch_size == answer]
-        return len(repeats) < _MOST_REPEATS and all(each.has_compiled for each in repeats)
+    def _has_lost_graphs(self, batch_size: int) -> bool:
+        at_size = [each for each in self.measurements if each.request.batch_size == batch_size]
+        was_compiled = self._memory.fragments and any(each.has_compiled for each in at_size)
+        return was_compiled and at_size[-1] is not self.measurements[-1]
 
     def _small_first_step(self) -> int | None:
         """The probes were first steps, so the forecast vouches for the one at its own size, and only there."""
@@ -87,14 +83,16 @@ class Descent:
             return None
         return self.trials[0].batch_size
 
-    def measure(self, measurement: Measurement, timed_steps: int = 0) -> None:
+    def measure(self, measurement: Measurement) -> None:
         request = measurement.request
         self._display.trying(request.batch_size, len(self.trials), is_probe=request.is_probe)
         self.measurements.append(measurement)
-        self.runner.run(measurement, self._allowed_bytes(measurement), timed_steps)
+        self.runner.run(measurement, self._allowed_bytes(measurement))
 
     def _allowed_bytes(self, measurement: Measurement) -> int | None:
-        return self.controller.limit_bytes if measurement.is_repeat else self.controller.budget_bytes
+        """A repeat may spread into the headroom, as training will: the cache is then flushed later, for good or ill."""
+        allowed = self.controller.limit_bytes if measurement.is_repeat else self.controller.budget_bytes
+        return None if allowed is None else max(0, allowed - measurement.set_aside_bytes)
 
     def _next_request(self) -> Request | None:
         """The controller's choice, made again if the memory that it is forecast to need turns out not to be there."""
@@ -133,6 +131,8 @@ class Descent:
             fits = allowed is None or usage.peak_bytes is None or usage.peak_bytes <= allowed
             limit = self._within_users_limit(self._memory.limit_bytes())
             outcome = Outcome(request, fits, limit, usage.tensor_peak_bytes, trace=usage.trace)
+            if measurement.is_repeat and usage.peak_bytes:
+                outcome = replace(outcome, needed_bytes=usage.peak_bytes + measurement.set_aside_bytes)
         else:
             outcome = self._failed_outcome(request, usage.tensor_peak_bytes, failure)
         measurement.usage = replace(usage, trace=None)

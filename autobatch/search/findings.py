@@ -4,19 +4,19 @@ from __future__ import annotations
 
 from torch import Tensor
 
-from autobatch.data.structure import tensors_in
 from autobatch.errors import NothingFitsError
 from autobatch.forecast import Curve, Forecast
 from autobatch.memory.device import Usage
 from autobatch.memory.storages import bytes_of, local_bytes
-from autobatch.recovery.optimizers import parameters_of, state_copies
-from autobatch.report import Advice, Breakdown, Report
-from autobatch.search.advice import Evidence, advise
+from autobatch.recovery.optimizers import parameters_of, state_copies, state_of
+from autobatch.report import Breakdown, Report
+from autobatch.search.advice import Evidence, advise, advise_on_sharing
 from autobatch.search.descent import Descent
 from autobatch.units import format_bytes
 
 _MEMORY_LIMITS = ("memory_limit", "device_memory", "host_memory", "out_of_memory")
 _MODULES_NAMED = 5
+_GARBAGE_WORTH_NOTING = 0.02  # of the limit
 
 
 def report_of(descent: Descent, batch_size: int, largest: int, ranks_on_device: int) -> Report:
@@ -24,8 +24,10 @@ def report_of(descent: Descent, batch_size: int, largest: int, ranks_on_device: 
     runner, memory, controller = descent.runner, descent.runner.memory, descent.controller
     usage, limited_by = _usage_at(descent, batch_size), _limited_by(descent, largest)
     breakdown = _breakdown(descent, usage, fits=bool(batch_size))
-    is_short = limited_by in _MEMORY_LIMITS and batch_size == largest
-    advice = _advice(descent, breakdown, ranks_on_device)
+    if limited_by in _MEMORY_LIMITS and batch_size == largest:
+        advice = advise(_evidence(descent, breakdown, ranks_on_device))
+    else:
+        advice = advise_on_sharing(ranks_on_device, memory.total_bytes())
     by_module = controller.forecast.growth_by_owner(batch_size or 1) if controller.forecast else {}
     return Report(
         batch_size=batch_size,
@@ -39,39 +41,40 @@ def report_of(descent: Descent, batch_size: int, largest: int, ranks_on_device: 
         breakdown=breakdown,
         activations_by_module=dict(list(by_module.items())[:_MODULES_NAMED]),
         samples_per_second=dict(sorted(descent.rates.items())),
-        advice=[each for each in advice if is_short or each.kind == "shared_device"],
-        notes=[*runner.workload.notes(), *_data_notes(descent)],
+        advice=advice,
+        notes=[*runner.workload.notes(), *_data_notes(descent), *_compilation_notes(descent, batch_size)],
         curves=_curves(controller.forecast, batch_size, usage),
     )
 
 
-def _advice(descent: Descent, breakdown: Breakdown, ranks_on_device: int) -> list[Advice]:
+def _evidence(descent: Descent, breakdown: Breakdown, ranks_on_device: int) -> Evidence:
     runner, memory = descent.runner, descent.runner.memory
     idle_bytes = (
         0 if runner.workload.has_own_optimizer else runner.census.idle_bytes(parameters_of(runner.snapshot.optimizers))
     )
-    held_bytes = sum(breakdown.model_dump(exclude={"other_processes_bytes"}).values())
-    return advise(
-        Evidence(
-            runner.model.module,
-            breakdown,
-            min(descent.controller.limit_bytes or held_bytes, max(held_bytes, 1)),
-            memory.total_bytes(),
-            is_sharded=runner.model.is_sharded,
-            lone_unit_bytes=runner.model.lone_unit_bytes(),
-            idle_gradient_bytes=idle_bytes,
-            ranks_on_device=ranks_on_device,
-            may_defragment=memory.may_defragment(),
-        )
+    held_bytes = _held_bytes(breakdown)
+    return Evidence(
+        runner.model.module,
+        breakdown,
+        min(descent.controller.limit_bytes or held_bytes, max(held_bytes, 1)),
+        memory.total_bytes(),
+        is_sharded=runner.model.is_sharded,
+        lone_unit_bytes=runner.model.lone_unit_bytes(),
+        idle_gradient_bytes=idle_bytes,
+        ranks_on_device=ranks_on_device,
+        may_defragment=memory.may_defragment(),
     )
+
+
+def _held_bytes(breakdown: Breakdown) -> int:
+    return int(sum(breakdown.model_dump(exclude={"other_processes_bytes"}).values()))
 
 
 def _missing_bytes(descent: Descent, breakdown: Breakdown) -> int | None:
     """At least this much: a step that failed may have had more to allocate."""
     budget = descent.controller.budget_bytes
     smallest = min(descent.controller.outcomes, key=lambda outcome: outcome.request.batch_size, default=None)
-    needed = sum(breakdown.model_dump(exclude={"other_processes_bytes", "unused_reserved_bytes"}).values())
-    needed = max(needed, (smallest and smallest.reached_bytes) or 0)
+    needed = max(_held_bytes(breakdown) - breakdown.unused_reserved_bytes, (smallest and smallest.reached_bytes) or 0)
     return needed - budget if budget is not None and needed > budget else None
 
 
@@ -146,8 +149,7 @@ def _breakdown(descent: Descent, usage: Usage, *, fits: bool) -> Breakdown:
 
 
 def _bystanding_bytes(descent: Descent, parameters: list[Tensor]) -> int:
-    memory = descent.runner.memory
-    states = tensors_in([list(optimizer.state.values()) for optimizer in descent.runner.snapshot.optimizers])
+    memory, states = descent.runner.memory, state_of(descent.runner.snapshot.optimizers)
     return max(0, (memory.in_use_bytes() or 0) - bytes_of([*parameters, *states], memory.device))
 
 
@@ -170,6 +172,17 @@ def _curves(model: Forecast | None, batch_size: int, usage: Usage) -> list[Curve
     highest = dict.fromkeys(max(model.curves, key=lambda curve: curve.at(size)) for size in sizes)
     scale = usage.peak_bytes / model.peak_bytes(batch_size) if batch_size and usage.peak_bytes else 1
     return [Curve().plus(curve, scale) for curve in highest]
+
+
+def _compilation_notes(descent: Descent, batch_size: int) -> list[str]:
+    at_size = (each.garbage_bytes for each in descent.measurements if each.request.batch_size == batch_size)
+    garbage_bytes, limit_bytes = max(at_size, default=0), descent.controller.limit_bytes
+    if limit_bytes is None or garbage_bytes < _GARBAGE_WORTH_NOTING * limit_bytes:
+        return []
+    return [
+        f"Compiling leaves {format_bytes(garbage_bytes)} of tensors until Python next collects all garbage, and room "
+        "is left for that. The usual cause is a graph break, which TORCH_LOGS=graph_breaks shows."
+    ]
 
 
 def _data_notes(descent: Descent) -> list[str]:

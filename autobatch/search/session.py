@@ -58,8 +58,7 @@ def search(
         snapshot.free_gradients()
         runner = TrialRunner(model, memory, workload, source, snapshot)
         runner.rewind(after_failure=False)
-        limit_bytes = settings.memory_limit.in_bytes(memory.total_bytes()) if settings.memory_limit else None
-        memory.take_stock([*snapshot.tensors(), *tensors_near([loader])], limit_bytes)
+        memory.take_stock([*snapshot.tensors(), *tensors_near([loader])], settings.limit_bytes(memory.total_bytes()))
         report = Stages(runner, settings, ranks, shown).run()
         runner.keep_only_graphs_for(report.batch_size)
         shown.finished(report.batch_size)

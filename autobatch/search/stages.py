@@ -11,7 +11,6 @@ from autobatch.remedies import can_checkpoint, checkpoint_activations, offload_a
 from autobatch.report import Report
 from autobatch.search.agreement import Together
 from autobatch.search.cache import Cache, key_of
-from autobatch.search.controller import Request
 from autobatch.search.descent import Descent
 from autobatch.search.findings import report_of
 from autobatch.search.progress import Display
@@ -67,9 +66,9 @@ class Stages:
             limit = self._runner.memory.tested_limit_bytes(int(stored.limit_bytes * _MORE_ROOM) + 1)
             stored = None if limit and limit > stored.limit_bytes * _MORE_ROOM else stored
         (batch_size,) = self._ranks.largest(stored.batch_size if stored else 0)
-        if not batch_size or not Together(descent, self._ranks).fits(Request(batch_size)):
+        if not batch_size or not Together(descent, self._ranks).lasts(batch_size):
             return None
-        if self._ranks.largest(budget is not None and (descent.trials[-1].peak_bytes or 0) > budget)[0]:
+        if self._ranks.largest(budget is not None and (descent.trials[0].peak_bytes or 0) > budget)[0]:
             return None
         report = stored or report_of(descent, batch_size, batch_size, 1).model_copy(update={"limited_by": "other_rank"})
         note = f"The size is from the cache at {self._settings.cache}, and was confirmed by one trial."

@@ -8,7 +8,6 @@ import time
 from collections.abc import Mapping
 
 from autobatch.search.agreement import Together
-from autobatch.search.controller import Request
 from autobatch.search.descent import Descent
 
 _AS_GOOD = 0.97
@@ -47,12 +46,11 @@ class Timing:
                 if self._has_time():
                     self._time(size)
         rates = self._rates()
-        self._descent.rates = {size: size / statistics.median(times) for size, times in self._step_seconds.items()}
         return smallest_as_good(rates) if rates else largest
 
     def _rates(self) -> dict[int, float]:
         """A size at which the allocator flushes its cache counts only if every size does."""
-        rates = {size: size / statistics.median(times) for size, times in self._step_seconds.items()}
+        rates = self._descent.rates
         return {size: rate for size, rate in rates.items() if size not in self._thrashing} or rates
 
     def _has_time(self) -> bool:
@@ -63,11 +61,12 @@ class Timing:
         rates = self._rates()
         steps = int(allowed * max(rates.values()) / batch_size) if rates else 0
         steps = min(max(steps, _FEWEST_STEPS), _MOST_STEPS)
-        if not self._together.fits(Request(batch_size), timed_steps=steps):
+        if not self._together.fits(batch_size, timed_steps=steps):
             return
         measurement = self._descent.measurements[-1]
         nanoseconds = math.ceil(statistics.median(measurement.step_seconds) * 1e9)
         slowest, retries = self._ranks.largest(nanoseconds, measurement.allocator_retries)
         self._step_seconds.setdefault(batch_size, []).append(max(slowest, 1) / 1e9)
+        self._descent.rates[batch_size] = batch_size / statistics.median(self._step_seconds[batch_size])
         if retries:
             self._thrashing.add(batch_size)

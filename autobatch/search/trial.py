@@ -13,11 +13,12 @@ import torch
 
 from autobatch.data.sources import Source
 from autobatch.data.structure import tensors_in
-from autobatch.memory.device import DeviceMemory, Usage
+from autobatch.memory.device import MOST_STEPS, DeviceMemory, Usage
 from autobatch.memory.storages import bytes_of, local_bytes
 from autobatch.parallel.model import WrappedModel
 from autobatch.recovery.cleanup import clean_up
-from autobatch.recovery.compilation import CompilationWatch, uncompiled
+from autobatch.recovery.compilation import CompilationWatch, garbage_kept, uncompiled
+from autobatch.recovery.optimizers import state_of
 from autobatch.recovery.snapshot import Snapshot
 from autobatch.search.controller import Request
 from autobatch.search.observers import GradientCensus, modules_labelled
@@ -29,14 +30,23 @@ class Measurement:
     request: Request
     # The first step only makes the optimizer's state. Where it is known to leave nothing else, it may be this small.
     first_step_size: int | None = None
-    is_repeat: bool = False
-    # Steps past the second run only while the allocator's cache still grows. Until then, the next step may differ.
-    most_steps: int = 2
+    is_repeat: bool = False  # of a size that has been compiled
+    set_aside_bytes: int = 0
+    timed_steps: int = 0
+    # Ranks whose collectives are real must take the same number of steps, so they pool their wishes for another.
+    on_any_rank: Callable[[bool], bool] = bool
     has_compiled: bool = False
+    garbage_bytes: int = 0  # what compiling left for the collector, where the device can tell
     usage: Usage = field(default_factory=Usage)
     seconds: float = 0.0
     step_seconds: list[float] = field(default_factory=list)
     allocator_retries: int = 0
+
+    def repeat(self) -> Measurement:
+        """With the graphs at hand, but without the room that garbage will take whenever training compiles them."""
+        return Measurement(
+            self.request, is_repeat=True, set_aside_bytes=self.garbage_bytes, on_any_rank=self.on_any_rank
+        )
 
 
 class TrialRunner:
@@ -56,7 +66,7 @@ class TrialRunner:
         runner._remedy = remedy
         return runner
 
-    def run(self, measurement: Measurement, budget_bytes: int | None, timed_steps: int = 0) -> None:
+    def run(self, measurement: Measurement, budget_bytes: int | None) -> None:
         """Fills in the measurement, also when the trial raises. Follow it with `rewind`."""
         batch_size, is_probe = measurement.request
         compilation, began = CompilationWatch(), time.perf_counter()
@@ -65,6 +75,7 @@ class TrialRunner:
         try:
             with ExitStack() as stack:
                 stack.enter_context(uncompiled() if is_probe else compilation)
+                stack.enter_context(garbage_kept())
                 stack.enter_context(self._remedy())
                 stack.enter_context(self.memory.capped(budget_bytes))
                 if is_probe and self.workload.is_training:
@@ -72,7 +83,9 @@ class TrialRunner:
                     stack.enter_context(self.census.taking())
                 with self.memory.measure(trace=is_probe) as measurement.usage:
                     batch = self._steps(measurement)
-                self._time(measurement, batch, timed_steps)
+                self._time(measurement, batch)
+            if compilation.has_compiled:
+                measurement.garbage_bytes = self.memory.collect_garbage()
         finally:
             measurement.seconds = time.perf_counter() - began
             measurement.has_compiled = compilation.has_compiled
@@ -97,23 +110,25 @@ class TrialRunner:
         # The second step runs beside the state that the first made. A forecast can add that up; fragmentation cannot.
         if self.memory.fragments or (not is_probe and first_step_size is None):
             self.workload.run(batch)
-        for _ in range(measurement.most_steps - 1):
-            allocations = self.memory.device_allocations()
+        # The next step may go differently, until one compiles nothing and leaves the allocator's cache as it found it.
+        for _ in range(1 if is_probe else MOST_STEPS - 1):
+            allocations, compilation = self.memory.device_allocations(), CompilationWatch()
             batch = self._draw(batch_size)  # while the last is still held, as in a loop
-            self.workload.run(batch)
-            if self.memory.device_allocations() == allocations:
+            with compilation:
+                self.workload.run(batch)
+            if not measurement.on_any_rank(compilation.has_compiled or self.memory.device_allocations() != allocations):
                 break
         self.sample_bytes = local_bytes(tensors_in(batch), torch.device("cpu")) / batch_size
-        states = [optimizer.state for optimizer in (*self.snapshot.optimizers, *self.workload.own_optimizers)]
-        self.optimizer_bytes = bytes_of(tensors_in([list(state.values()) for state in states]), self.memory.device)
+        optimizers = (*self.snapshot.optimizers, *self.workload.own_optimizers)
+        self.optimizer_bytes = bytes_of(state_of(optimizers), self.memory.device)
         for parameter in self.snapshot.parameters():
             parameter.grad = None
         return None if is_probe else batch  # a forecast would take a batch that outlives the step for lasting state
 
-    def _time(self, measurement: Measurement, batch: Any, steps: int) -> None:
-        """The two steps before have warmed everything up. Loading is left out, since workers hide it."""
+    def _time(self, measurement: Measurement, batch: Any) -> None:
+        """The steps before have warmed everything up. Loading is left out, since workers hide it."""
         retries = self.memory.allocator_retries()
-        for _ in range(steps):
+        for _ in range(measurement.timed_steps):
             began = time.perf_counter()
             self.workload.run(batch)
             self.memory.synchronize()

@@ -10,7 +10,7 @@ from contextlib import ExitStack
 from typing import Any
 
 from autobatch.guard.update import raise_if_interrupted
-from autobatch.recovery.randomness import RandomState, is_generator
+from autobatch.recovery.randomness import Generators, Restore
 from autobatch.recovery.reachable import stateful_objects
 from autobatch.report import Report
 from autobatch.trainer.guards import EvaluationGuard, TrainingGuard
@@ -31,7 +31,7 @@ class Run:
         self._loop = getattr(trainer, f"{stage}_loop")
         self._batch_size: int | None = None
         self._is_settled = plan.sizing.keep_batch_size
-        self._random_states: list[RandomState] = []
+        self._random_marks: list[Restore] = []
         self._training: TrainingGuard | None = None
         self._evaluation: EvaluationGuard | None = None
         self.patches = ExitStack()
@@ -95,11 +95,11 @@ class Run:
     def _loaders(self, request: Callable[[], Any]) -> Any:
         loaders = request()
         if not self._is_settled:
-            self._mark_randomness(list(filter(is_generator, stateful_objects([loaders]))))
+            self._mark_randomness(stateful_objects([loaders]))
         return loaders if self._batch_size is None else resized(self._trainer, loaders, self._batch_size)
 
-    def _mark_randomness(self, generators: list[object]) -> None:
-        self._random_states.append(RandomState([self._trainer.strategy.root_device], generators))
+    def _mark_randomness(self, things: list[object]) -> None:
+        self._random_marks.append(Generators([self._trainer.strategy.root_device], things).save())
 
     def _settle(self) -> bool:
         """Find the size if need be, then set up again all that was made from the old one."""
@@ -115,8 +115,8 @@ class Run:
         if loop._data_fetcher is not None:
             loop._data_fetcher.teardown()
         loop._combined_loader = loop._data_fetcher = None
-        while self._random_states:  # back to the earliest, as in a run that was given the size by hand
-            self._random_states.pop().restore()
+        while self._random_marks:  # back to the earliest, as in a run that was given the size by hand
+            self._random_marks.pop()()
         self._is_settled = True
         if batch_size is not None:
             self._use(batch_size, report)

@@ -65,18 +65,19 @@ def test_the_size_suits_the_tightest_rank(name, is_told):
 
 
 @pytest.mark.ranks(3)
-def test_a_size_that_fails_only_with_real_collectives_is_lowered():
+@pytest.mark.parametrize("edge", [90, 55])
+def test_a_size_that_fails_only_with_real_collectives_is_lowered(edge):
     model, _, _ = build("fsdp2")
 
     def step(batch):
         loss, ranks = model(batch).square().mean(), torch.ones(1)
         dist.all_reduce(ranks)
-        if ranks > 1 and len(batch) > 90 and dist.get_rank() == 2:
+        if ranks > 1 and len(batch) > edge and dist.get_rank() == 2:
             raise torch.OutOfMemoryError("CUDA out of memory.")
         return loss
 
     report = autobatch.tune(model, DataLoader(batch_for(0, 100)), step=step)
-    assert 75 <= report.batch_size <= 90
+    assert 0.92 * edge <= report.batch_size <= edge
     assert everyones((report.batch_size, report.tightest_rank)) == [(report.batch_size, 2)] * 3
 
 

@@ -20,13 +20,11 @@ DRAWS = {
 def assert_replays(generators, draw):
     for between_steps in (draw, draw, int, lambda: random.seed(1), lambda: numpy.random.seed(1), draw):
         between_steps()
-        restorers = generators.save()
+        restore = generators.save()
         first = [draw() for _ in range(3)]
-        for restore in restorers:
-            restore()
+        restore()
         assert [draw() for _ in range(3)] == first
-        for restore in restorers:
-            restore()
+        restore()
 
 
 @pytest.mark.parametrize("name", DRAWS)

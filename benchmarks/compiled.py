@@ -40,7 +40,7 @@ def lasts(work, batch_size, *, is_guarded, recompiles):
     step = guarded(work)
     for _, batch in zip(range(STEPS), work.loader(batch_size), strict=False):
         step(batch)
-    return not step.stats.split_steps
+    return not step.stats.recoveries
 
 
 def measure(name, room, *, is_guarded, looks_higher=True):

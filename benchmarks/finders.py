@@ -23,12 +23,14 @@ from tests.rigs import card, referee
 from tests.rigs.card import GiB
 from tests.workloads import Images, MiB, SampleCounter, Workload, conv_net, language_model, largest_passing, survives
 
+FLOOR = "(one step)"
 SMALL_GPT2 = {"n_layer": 2, "n_embd": 64, "n_head": 2, "vocab_size": 2000, "n_positions": 128}
 
 
 class Setting(NamedTuple):
     limit: int | None
     guess: int
+    true: int
 
 
 def conv():
@@ -73,7 +75,7 @@ GPU = {
 
 
 class OnCpu:
-    workloads, has_values, true_steps = CPU, True, 2
+    workloads, has_values, true_steps, rounds = CPU, True, 2, 3
     errors = staticmethod(referee.refused)
     fresh = staticmethod(gc.collect)
 
@@ -91,7 +93,7 @@ class OnCpu:
 
 
 class OnGpu:
-    workloads, has_values, true_steps = GPU, not card.IS_DRY, 4
+    workloads, has_values, true_steps, rounds = GPU, not card.IS_DRY, 4, 1
     fresh = staticmethod(card.fresh)
 
     def errors(self):
@@ -118,7 +120,7 @@ def fingerprint(model):
     return values, bytes(torch.get_rng_state().tolist())
 
 
-def measure(device, finder, work, setting, true):
+def measure(device, finder, work, setting):
     def passes(run, *arguments):
         work.model.zero_grad()
         device.fresh()
@@ -136,8 +138,8 @@ def measure(device, finder, work, setting, true):
     counter.hook.remove()
     changed = [name for name, a, b in zip(("weights", "RNG"), before, fingerprint(work.model), strict=True) if a != b]
     return {
-        "size / true": f"{found / true:.2f}" if found else "raises",
-        "samples / true": f"{counter.samples / true:.1f}",
+        "size / true": f"{found / setting.true:.2f}" if found else "raises",
+        "samples / true": f"{counter.samples / setting.true:.1f}",
         "errors": errors,
         "seconds": round(seconds, 2) if device.has_values else "",
         "epoch survives": "" if not found else "yes" if passes(device.epoch, work, found) else "no",
@@ -145,7 +147,14 @@ def measure(device, finder, work, setting, true):
     }
 
 
-def compare(device, finders=FINDERS):
+def one_step(work, setting):
+    """Not a finder, but the least that one could do and still have seen its answer run."""
+    costliest_first(work).train(setting.true, steps=1)
+    return setting.true
+
+
+def compare(device, finders):
+    """The finders take turns, and the round of median time counts for each."""
     rows = []
     for name, (build, room) in device.workloads.items():
         torch.manual_seed(0)
@@ -159,9 +168,10 @@ def compare(device, finders=FINDERS):
                 return survives(worst.train, size, device.true_steps)
 
             true = largest_passing(passes, len(work.dataset))
-            setting = Setting(limit, min(2 ** (true.bit_length() + 1), len(work.dataset)))
-            for finder_name, finder in finders.items():
-                result = measure(device, finder, work, setting, true)
+            setting = Setting(limit, min(2 ** (true.bit_length() + 1), len(work.dataset)), true)
+            rounds = [[measure(device, each, work, setting) for each in finders.values()] for _ in range(device.rounds)]
+            for finder_name, *results in zip(finders, *rounds, strict=True):
+                result = sorted(results, key=lambda each: each["seconds"])[device.rounds // 2]
                 rows.append({"workload (true size)": f"{name} ({true})", "finder": finder_name, **result})
         del work, passes
     return rows
@@ -172,13 +182,16 @@ def main(where):
     if where == "gpu":
         card.set_up()
     device = OnGpu() if where == "gpu" else OnCpu()
-    rows = compare(device)
+    rows = compare(device, FINDERS | {FLOOR: one_step} if device.has_values else FINDERS)
     print(hardware())
     print_table([{key: value for key, value in row.items() if any(other[key] != "" for other in rows)} for row in rows])
     if device.has_values:
-        ours, theirs = ([row["seconds"] for row in rows if row["finder"] == name] for name in list(FINDERS)[:2])
-        ratio = statistics.geometric_mean(other / own for own, other in zip(ours, theirs, strict=True))
-        print(f"\nLightning's binsearch takes {ratio:.1f} times as long (geometric mean).")
+        names = "autobatch", "Lightning binsearch", FLOOR
+        ours, theirs, floor = (
+            statistics.geometric_mean(row["seconds"] for row in rows if row["finder"] == name) for name in names
+        )
+        print(f"\nLightning's binsearch takes {theirs / ours:.1f} times as long as autobatch (geometric means).")
+        print(f"In steps at the true size, they take {theirs / floor:.1f} and {ours / floor:.1f}.")
 
 
 if __name__ == "__main__":

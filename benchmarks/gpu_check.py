@@ -1,6 +1,8 @@
 """The `cuda` tests and the benchmarks on a real card, with cuDNN and Inductor, as one table.
 
-python -m benchmarks.gpu_check
+python -m benchmarks.gpu_check [part ...]
+
+On the dry GPU it shows only that the check itself runs.
 """
 
 import logging
@@ -11,10 +13,10 @@ import time
 import torch
 
 import autobatch
-from benchmarks import finders, guard
+from benchmarks import compiled, finders, guard
 from benchmarks.tables import hardware, print_table
 from tests.rigs import card
-from tests.workloads import language_model, survives
+from tests.workloads import survives
 
 
 def cuda_tests():
@@ -25,11 +27,15 @@ def cuda_tests():
     yield "`cuda` tests", output.splitlines()[-1]
 
 
+def listed(row):
+    return ", ".join(f"{name}: {value}" for name, value in row.items() if value != "")
+
+
 def side_by_side():
     chosen = {name: finders.FINDERS[name] for name in ("autobatch", "Lightning binsearch", "Accelerate")}
     for row in finders.compare(finders.OnGpu(), chosen):
         workload, finder = row.pop("workload (true size)"), row.pop("finder")
-        yield f"{workload}, {finder}", ", ".join(f"{name}: {value}" for name, value in row.items())
+        yield f"{workload}, {finder}", listed(row)
 
 
 def with_defaults(work, **options):
@@ -45,24 +51,20 @@ def with_defaults(work, **options):
     )
 
 
-def libraries():
+def cudnn():
     work = finders.resnet50()
     with card.leaving(16 * card.GiB):
         yield "ResNet-50, defaults", with_defaults(work)[1]
         report, result = with_defaults(work, objective="fastest", timing_seconds=10)
         rates = ", ".join(f"{rate:.0f} at {size}" for size, rate in report.samples_per_second.items())
         yield 'ResNet-50, `objective="fastest"`', f"{result}; samples a second: {rates}"
-        with torch.backends.cudnn.flags(enabled=True, benchmark=True):
+        with torch.backends.cudnn.flags(enabled=not card.IS_DRY, benchmark=True):
             yield "ResNet-50, `cudnn.benchmark`", with_defaults(work)[1]
-    work = language_model("gpt2", 256, "cuda", n_layer=2)
-    work.model.compile()
-    work.loss = torch.autocast("cuda", torch.bfloat16)(work.loss)
-    with card.leaving(16 * card.GiB):
-        report, result = with_defaults(work)
-        yield "2-layer GPT-2, Inductor, bfloat16", result
-        step = autobatch.train_step(work.model, torch.optim.AdamW(work.model.parameters()))(work.loss)
-        loss = step(next(iter(work.loader(3 * report.batch_size))))
-        yield "The same, guarded at 3 times that size", f"{step.stats}, loss is finite: {bool(loss.isfinite())}"
+
+
+def inductor():
+    row = compiled.measure("gpt2", 16 * card.GiB, is_guarded=False, looks_higher=False)
+    yield "2-layer GPT-2, Inductor, bfloat16", listed(row)
 
 
 def overhead():
@@ -75,10 +77,11 @@ def overhead():
 
 
 def main():
-    if not torch.cuda.is_available() or card.IS_DRY:
-        sys.exit("gpu-check needs a real GPU with at least 40 GiB.")
+    if not torch.cuda.is_available() or torch.cuda.mem_get_info()[1] < 38 * card.GiB:
+        sys.exit("gpu-check needs a GPU of 40 GB or more.")
+    card.set_up()
     logging.getLogger("autobatch").setLevel(logging.ERROR)
-    parts = {part.__name__: part for part in (cuda_tests, side_by_side, libraries, overhead)}
+    parts = {part.__name__: part for part in (cuda_tests, side_by_side, cudnn, inductor, overhead)}
     began, rows = time.perf_counter(), []
     for name in sys.argv[1:] or parts:
         for check, result in parts[name]():

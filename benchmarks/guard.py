@@ -45,7 +45,7 @@ def batch_taking(seconds, step, width=256, device="cpu"):
         taken = torch.tensor(statistics.median(seconds_of(lambda batch=batch: step(batch)) for _ in range(15)))
         if dist.is_initialized():
             dist.all_reduce(taken, dist.ReduceOp.MAX)
-        rows = int(rows * seconds / taken)
+        rows = min(int(rows * seconds / taken), 2**15)
     return torch.randn(rows, width, device=device)
 
 

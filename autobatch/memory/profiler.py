@@ -8,11 +8,12 @@ from contextlib import contextmanager
 from typing import Any
 
 import torch
-from torch._C._profiler import ProfilerActivity, RecordScope, _EventType
+from torch._C._profiler import ProfilerActivity, RecordScope, _ExtraFields_TorchOp
 
 from autobatch.forecast import BETWEEN_OPERATORS, Event, Trace
 
 LOADING, OWNER = "autobatch::loading", "autobatch::module:"
+_ALLOCATION = "[memory]"
 
 
 def is_busy() -> bool:
@@ -52,8 +53,7 @@ def _quiet() -> Iterator[None]:
 
 def _read(events: Iterable[Any], trace: Trace, live: dict[int, int], operator: int, owner: str | None = None) -> None:
     for event in events:
-        tag = event.tag
-        if tag == _EventType.Allocation:
+        if (name := event.name) == _ALLOCATION:  # reading its tag takes more than twice as long
             fields = event.extra_fields
             if fields.device.type != "cpu":
                 continue
@@ -62,18 +62,20 @@ def _read(events: Iterable[Any], trace: Trace, live: dict[int, int], operator: i
                 trace.events.append(Event(operator, fields.ptr, nbytes))
             elif fields.ptr in live:  # the profiler also reports stale sizes, left from earlier recordings
                 trace.events.append(Event(operator, fields.ptr, -live.pop(fields.ptr)))
-        elif tag == _EventType.TorchOp and operator == BETWEEN_OPERATORS and _is_operator(event):
+        elif operator != BETWEEN_OPERATORS:
+            _read(event.children, trace, live, operator)
+        elif _is_operator(event):
             if owner is not None:
                 trace.owners[len(trace.operators)] = owner
-            trace.operators.append(event.name)
+            trace.operators.append(name)
             _read(event.children, trace, live, len(trace.operators) - 1)
-        elif operator == BETWEEN_OPERATORS:
-            name = event.name
-            _read(event.children, trace, live, operator, name.removeprefix(OWNER) if name.startswith(OWNER) else owner)
         else:
-            _read(event.children, trace, live, operator)
+            _read(event.children, trace, live, operator, name.removeprefix(OWNER) if name.startswith(OWNER) else owner)
 
 
 def _is_operator(event: Any) -> bool:
     """Annotations, such as the one that DDP puts around a whole forward pass, are too coarse to line traces up."""
-    return bool(event.extra_fields.scope != RecordScope.USER_SCOPE or event.name == LOADING)
+    fields = event.extra_fields
+    return isinstance(fields, _ExtraFields_TorchOp) and (
+        fields.scope != RecordScope.USER_SCOPE or event.name == LOADING
+    )

@@ -172,7 +172,8 @@ class Controller:
     def _correction(self, model: Forecast) -> float:
         for outcome in reversed(self.outcomes):
             if outcome.tensor_peak_bytes and not outcome.request.is_probe:
-                measured = outcome.needed_bytes or outcome.tensor_peak_bytes
+                # Counting fragmentation spares compilations, but may stop short of the very largest size.
+                measured = (self._settings.headroom and outcome.needed_bytes) or outcome.tensor_peak_bytes
                 return measured / max(model.peak_bytes(outcome.request.batch_size), 1)
         return 1.0
 
@@ -185,7 +186,7 @@ class Controller:
         # A forecast that keeps pointing near the same size, and is wrong each time, is no longer followed.
         tried = [size for size, is_probe in (outcome.request for outcome in self.outcomes) if not is_probe]
         is_guided = sum(tried[-1] / 2 < size < tried[-1] * 2 for size in set(tried)) < _GUIDED_TRIALS
-        tolerance = 0.04 if self._fragments and self._settings.headroom else 0.015
+        tolerance = self._tolerance()
         if guess is not None and guess <= confirmed * (1 + tolerance) and guess < top + 1 and confirmed:
             return confirmed
         if not failures:
@@ -205,6 +206,15 @@ class Controller:
         middle = math.sqrt(passed * (top + 1)) if passed else (top + 1) / 2
         return max(middle, passed + self._settings.multiple_of)
 
+    def _tolerance(self) -> float:
+        """The gain in size that is not worth another trial."""
+        if not (self._fragments and self._settings.headroom):
+            return 0.015
+        return 0.1 if self._is_compiled() else 0.04
+
+    def _is_compiled(self) -> bool:
+        return any(outcome.needed_bytes for outcome in self.outcomes)
+
     @staticmethod
     def _worth_trying(batch_size: int, confirmed: int, top: int, tolerance: float) -> int:
         return batch_size if batch_size == top or batch_size > confirmed * (1 + tolerance) else confirmed
@@ -222,6 +232,8 @@ class Controller:
         """The first size from here down whose rehearsal passes. Without one, the size itself."""
         model, budget = self._fitted, self.budget_bytes
         if not self._fragments or model is None or budget is None or abs(self._correction(model) - 1) > 0.05:
+            return batch_size
+        if self._is_compiled():  # the moves are those of the uncompiled step
             return batch_size
         size = self._settings.round_down(batch_size)
         for rehearsal in range(_REHEARSALS):

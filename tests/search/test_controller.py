@@ -98,3 +98,15 @@ def test_an_exact_forecast_needs_one_full_trial(per_sample, per_pair, true):
     controller = Controller(SearchSettings(headroom=0), 10**6, peak(true) + per_sample // 2)
     assert drive(controller, device) == true
     assert [o.request.batch_size for o in controller.outcomes if not o.request.is_probe] == [true]
+
+
+def test_a_compiled_step_is_led_by_what_it_needed_and_not_by_rehearsals_of_the_eager_one():
+    def device(request, budget):
+        nbytes = 1000 * request.batch_size
+        if request.is_probe:
+            return Outcome(request, True, 10**6, nbytes, trace=trace_of(nbytes))
+        return Outcome(request, nbytes <= budget, 10**6, nbytes // 2, needed_bytes=nbytes)
+
+    controller = Controller(SearchSettings(), 10**6, 10**6, fragments=True, rehearse=lambda _, size, __: size < 800)
+    assert drive(controller, device) == 950
+    assert len([outcome for outcome in controller.outcomes if not outcome.request.is_probe]) == 2

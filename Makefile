@@ -24,6 +24,7 @@ bench: .venv-bench/installed
 	$(DRY_GPU) $(BENCH) -m benchmarks.finders gpu
 	tests/rigs/with-referee $(BENCH) -m benchmarks.accuracy cpu
 	$(DRY_GPU) $(BENCH) -m benchmarks.accuracy gpu
+	$(DRY_GPU) $(BENCH) -m benchmarks.compiled
 	$(BENCH) -m benchmarks.guard
 	$(BENCH) $(TORCHRUN) -m benchmarks.guard
 	tests/rigs/with-referee $(BENCH) -m benchmarks.lengths

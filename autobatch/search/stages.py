@@ -71,7 +71,7 @@ class Stages:
         if self._ranks.largest(budget is not None and (descent.trials[0].peak_bytes or 0) > budget)[0]:
             return None
         report = stored or report_of(descent, batch_size, batch_size, 1).model_copy(update={"limited_by": "other_rank"})
-        note = f"The size is from the cache at {self._settings.cache}, and was confirmed by one trial."
+        note = f"The size is from the cache at {self._settings.cache}, and was confirmed by running it."
         return report.model_copy(update={"trials": descent.trials, "notes": [*report.notes, note]})
 
     def _remedies(self, report: Report) -> dict[str, int]:

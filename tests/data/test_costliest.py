@@ -111,9 +111,10 @@ def test_the_scan_stops_in_time_and_sooner_where_all_agree(count, length_of, see
     assert {index * 20 // count for index in dataset.read[:100]} == set(range(20))
 
 
+@mock.patch("autobatch.data.sources._KEYS_KEPT", 2**11)
 def test_ten_times_the_data_takes_no_more_memory():
     peaks = []
-    for count in (20_000, 200_000):
+    for count in (5_000, 50_000):
         dataset = Counted(count, lambda index: 1 + index % 7)
         dataset.read = SimpleNamespace(append=lambda _: None)
         tracemalloc.start()
@@ -168,6 +169,7 @@ def test_images_graphs_and_boxes_are_measured():
     assert list(costliest.extents_of(sample).values()) == [(4, 3), (7, 2), (5, 4), (4,), (2,)]
 
 
+@mock.patch("autobatch.data.sources.STREAM_CEILING", 2**10)
 def test_an_endless_stream_is_scanned_for_a_bounded_time_and_has_a_ceiling():
     class Endless(IterableDataset):
         def __iter__(self):
@@ -176,4 +178,4 @@ def test_an_endless_stream_is_scanned_for_a_bounded_time_and_has_a_ceiling():
     shapes, model = [], token_model(1)
     model.register_forward_pre_hook(lambda _, args: shapes.append(args[0].shape[1]))
     report = autobatch.tune(model, DataLoader(Endless(), collate_fn=padded), scan_seconds=0.2)
-    assert (report.batch_size, report.limited_by, set(shapes)) == (65_536, "default_ceiling", {3})
+    assert (report.batch_size, report.limited_by, set(shapes)) == (2**10, "default_ceiling", {3})

@@ -1,6 +1,7 @@
 """`reshard_and_cleanup`, when all ranks fail together."""
 
 import itertools
+import time
 from unittest import mock
 
 import pytest
@@ -126,14 +127,18 @@ def test_a_real_failure_in_fsdp1s_lazy_set_up_is_recovered():
 @pytest.mark.ranks(2)
 @pytest.mark.parametrize("name", ["ddp", "fsdp1-half", "fsdp1-offload", "fsdp2", "fsdp2-offload"])
 def test_the_gpus_memory_returns_to_its_level(name):
+    def level():
+        time.sleep(0.5)  # gloo's worker thread lets go of a finished collective's buffer when it next gets a turn
+        return torch.cuda.memory_stats()["requested_bytes.all.current"]
+
     model, net, optimizer = build(name, "cuda", width=512)
     train(model, optimizer, range(2), 512, "cuda")
     autobatch.reshard_and_cleanup(model)
-    held = torch.cuda.memory_stats()["requested_bytes.all.current"]
+    held = level()
     with inject_oom(net.units[1].down, phase="backward"):
         assert fails(lambda: train(model, optimizer, [2], 512, "cuda"))
     autobatch.reshard_and_cleanup(model, optimizer)
-    after = torch.cuda.memory_stats()["requested_bytes.all.current"]
+    after = level()
     assert after == held
     train(model, optimizer, [2], 512, "cuda")
     card.fresh()

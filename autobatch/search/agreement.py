@@ -43,12 +43,12 @@ class Together:
         while batch_size and not self.lasts(batch_size):
             lower = max(settings.round_down(batch_size * (1 - retreat)), settings.smallest_batch_size)
             too_large, batch_size, retreat = batch_size, lower if lower < batch_size else 0, min(2 * retreat, 0.5)
-        # A long retreat overshoots.
-        while (
-            batch_size and (middle := settings.round_down((batch_size + too_large) / 2)) > batch_size * _WORTH_A_TRIAL
-        ):
-            batch_size, too_large = (middle, too_large) if self.lasts(middle) else (batch_size, middle)
-        return batch_size
+        return batch_size and self._bisect(batch_size, too_large)  # a long retreat overshoots
+
+    def _bisect(self, passed: int, too_large: int) -> int:
+        while (middle := self._descent.settings.round_down((passed + too_large) / 2)) > passed * _WORTH_A_TRIAL:
+            passed, too_large = (middle, too_large) if self.lasts(middle) else (passed, middle)
+        return passed
 
     def lasts(self, batch_size: int) -> bool:
         """Whether the size fits, and if any rank compiled it, fits again."""

@@ -121,10 +121,10 @@ def littering_model(device):
     return torch.compile(net, backend=(compiler := Littering(device)), dynamic=False), compiler
 
 
-def train(model, rows, device):
+def train(model, rows, device, width=1):
     optimizer = torch.optim.AdamW(model.parameters())
     for _ in range(4):
-        model(torch.ones(rows, 1, device=device)).sum().backward()
+        model(torch.ones(rows, width, device=device)).sum().backward()
         optimizer.step()
         optimizer.zero_grad()
 
@@ -150,6 +150,7 @@ def test_on_a_gpu_too_and_the_report_says_so():
         assert compiler.compiled_sizes[-1] == report.batch_size
         torch.compiler.reset()
         card.fresh()
+        torch.cuda.reset_peak_memory_stats()
         assert survives(train, model, report.batch_size, "cuda")
         assert torch.cuda.max_memory_reserved() > 0.8 * 1024 * MiB
 
@@ -167,3 +168,17 @@ def test_the_guard_collects_that_garbage_before_the_update():
         step(batch)
     assert (compiler.compiled_sizes, collect.called) == ([4096] * 2, False)
     assert max(held_at_updates) - held < MiB
+
+
+@pytest.mark.cuda
+def test_a_size_found_under_inductor_lasts_when_compiled_anew():
+    torch.compiler.reset()
+    model = torch.compile(nn.Sequential(nn.Linear(8, 4096), nn.GELU(), nn.Linear(4096, 8)).cuda(), dynamic=False)
+    with card.leaving(2 * card.GiB):
+        report = autobatch.tune(model, [torch.ones(1, 8).expand(10**6, 8)], step=lambda x: model(x.cuda()).sum())
+        assert [trial.batch_size for trial in report.trials if trial.fits].count(report.batch_size) >= 2
+        torch.compiler.reset()
+        card.fresh()
+        torch.cuda.reset_peak_memory_stats()
+        assert survives(train, model, report.batch_size, "cuda", 8)
+        assert torch.cuda.max_memory_reserved() > 0.75 * 2 * card.GiB

@@ -18,13 +18,19 @@ from benchmarks.tables import hardware, print_table
 from tests.rigs import card
 from tests.workloads import survives
 
+FAILED = "FAILED"
+
 
 def cuda_tests():
     command = [sys.executable, "-m", "pytest", "-q", "-m", "cuda", "--tb=short", "--continue-on-collection-errors"]
-    output = subprocess.run(command, capture_output=True, text=True, check=False).stdout.strip()
-    if "failed" in output.splitlines()[-1] or "error" in output.splitlines()[-1]:
-        print(output, file=sys.stderr)
-    yield "`cuda` tests", output.splitlines()[-1]
+    finished = subprocess.run(command, capture_output=True, text=True, check=False)
+    if finished.returncode:
+        print(finished.stdout, file=sys.stderr)
+    yield "`cuda` tests", marked(finished.stdout.strip().rpartition("\n")[2], not finished.returncode)
+
+
+def marked(result, is_good):
+    return result if is_good else f"{FAILED}: {result}"
 
 
 def listed(row):
@@ -35,7 +41,7 @@ def side_by_side():
     chosen = {name: finders.FINDERS[name] for name in ("autobatch", "Lightning binsearch", "Accelerate")}
     for row in finders.compare(finders.OnGpu(), chosen):
         workload, finder = row.pop("workload (true size)"), row.pop("finder")
-        yield f"{workload}, {finder}", listed(row)
+        yield f"{workload}, {finder}", marked(listed(row), finder != "autobatch" or row["epoch survives"] == "yes")
 
 
 def with_defaults(work, **options):
@@ -43,7 +49,7 @@ def with_defaults(work, **options):
     report = autobatch.tune(work.model, work.loader(), step=work.loss, **options)
     seconds = time.perf_counter() - began
     card.fresh()
-    lasts = "lasts 20 steps" if survives(work.train, report.batch_size, 20) else "FAILS in training"
+    lasts = "lasts 20 steps" if survives(work.train, report.batch_size, 20) else f"{FAILED} in training"
     share = report.peak_bytes / report.limit_bytes
     return (
         report,
@@ -64,7 +70,7 @@ def cudnn():
 
 def inductor():
     row = compiled.measure("gpt2", 16 * card.GiB, is_guarded=False, looks_higher=False)
-    yield "2-layer GPT-2, Inductor, bfloat16", listed(row)
+    yield "2-layer GPT-2, Inductor, bfloat16", marked(listed(row), "no" not in row.values())
 
 
 def overhead():
@@ -90,6 +96,7 @@ def main():
         card.fresh()
     print(f"{hardware()}; {time.perf_counter() - began:.0f} s in all")
     print_table(rows)
+    sys.exit(any(FAILED in row["result"] for row in rows))
 
 
 if __name__ == "__main__":

@@ -345,7 +345,7 @@ def test_a_failure_on_autograds_own_thread_frees_all_and_a_healthy_step_never_sy
 
 
 @pytest.mark.cuda
-@pytest.mark.skipif(not torch.cuda.is_available(), reason="the dry GPU computes no values; the CPU tests cover this")
+@pytest.mark.skipif(not card.is_real(), reason="the dry GPU computes no values; the CPU tests cover this")
 def test_a_real_gpu_gives_the_whole_batchs_update():
     twins = Twins(nn.Sequential(nn.Linear(5, 8192), nn.Tanh(), nn.Linear(8192, 3)).cuda(), clip_grad_norm=0.5)
     batch = tuple(tensor.cuda() for tensor in batch_of(30_000))

@@ -11,6 +11,10 @@ GiB = 2**30
 IS_DRY = hasattr(ctypes.CDLL(None), "dry_total")
 
 
+def is_real():
+    return torch.cuda.is_available() and not IS_DRY
+
+
 def set_up():
     if IS_DRY:
         from tests.rigs import dry_gpu  # noqa: F401

@@ -267,7 +267,7 @@ def test_the_gpu_is_left_as_it_was():
 
 
 @pytest.mark.cuda
-@pytest.mark.skipif(not torch.cuda.is_available(), reason="the dry GPU computes no values; the CPU test covers this")
+@pytest.mark.skipif(not card.is_real(), reason="the dry GPU computes no values; the CPU test covers this")
 def test_training_on_a_real_gpu_after_a_search_is_bit_identical():
     results = []
     for searches in (False, True):

@@ -5,12 +5,15 @@ TORCHRUN = -m torch.distributed.run --standalone --nproc-per-node $(RANKS)
 DRY_GPU = tests/rigs/with-dry-gpu
 BENCH = .venv-bench/bin/python
 
-.PHONY: demo test lint bench sweep gpu-check
+.PHONY: demo test test-all lint bench sweep gpu-check
 
 demo: .venv-demo/installed
 	.venv-demo/bin/python examples/digits.py
 
 test: .venv-test/installed
+	.venv-test/bin/python -m pytest -q -n 2 --dist loadgroup -m "not slow" $(ARGS)
+
+test-all: .venv-test/installed
 	.venv-test/bin/python -m pytest -q -n 2 --dist loadgroup $(ARGS)
 
 lint: .venv-test/installed

@@ -12,11 +12,11 @@ from autobatch.errors import (
 from autobatch.guard.decorators import custom_step, infer_step, train_step
 from autobatch.recovery.cleanup import reshard_and_cleanup
 from autobatch.recovery.oom import is_oom, register_oom_pattern
-from autobatch.remedies import checkpoint_activations, offload_activations
 from autobatch.report import Report
+from autobatch.report.explain import explain
 from autobatch.search.api import find_batch_size, tune
 from autobatch.search.budget import budget_sampler
-from autobatch.search.explain import explain
+from autobatch.strategies.remedies import checkpoint_activations, offload_activations
 
 __all__ = [
     "AutobatchError",

@@ -2,10 +2,7 @@
 
 from __future__ import annotations
 
-from typing import TYPE_CHECKING
-
-if TYPE_CHECKING:
-    from autobatch.report import Report
+from typing import Any
 
 
 class AutobatchError(Exception):
@@ -21,13 +18,13 @@ class UnsupportedError(AutobatchError, RuntimeError):
 
 
 class NothingFitsError(AutobatchError, RuntimeError):
-    """Even the smallest allowed batch runs out of memory. `report` holds what was measured."""
+    """Even the smallest allowed batch runs out of memory. `report` is the `Report` of what was measured."""
 
-    def __init__(self, message: str, report: Report) -> None:
+    def __init__(self, message: str, report: Any) -> None:
         super().__init__(message)
         self.report = report
 
-    def __reduce__(self) -> tuple[type[NothingFitsError], tuple[str, Report]]:
+    def __reduce__(self) -> tuple[type[NothingFitsError], tuple[str, Any]]:
         return type(self), (str(self), self.report)
 
 

@@ -2,7 +2,7 @@
 
 from lightning.pytorch import Callback
 
-from autobatch.trainer.callback import AutoBatchHooks
+from autobatch.integrations.lightning.callback import AutoBatchHooks
 
 __all__ = ["AutoBatch"]
 

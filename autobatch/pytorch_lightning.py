@@ -2,7 +2,7 @@
 
 from pytorch_lightning import Callback
 
-from autobatch.trainer.callback import AutoBatchHooks
+from autobatch.integrations.lightning.callback import AutoBatchHooks
 
 __all__ = ["AutoBatch"]
 

@@ -34,7 +34,14 @@ _Stored = TypeVar("_Stored", bound=BaseModel)
 
 
 class Settings(BaseModel):
+    """Options whose `checked` raises one `InvalidArgumentError` for all that is wrong with them."""
+
     model_config = ConfigDict(frozen=True, strict=True, extra="forbid")
+
+    @classmethod
+    def among(cls: type[_Settings], arguments: dict[str, object]) -> _Settings:
+        """From those of a function's arguments that are these options."""
+        return cls.checked(**{name: value for name, value in arguments.items() if name in cls.model_fields})
 
     @classmethod
     def checked(cls: type[_Settings], **values: object) -> _Settings:
@@ -50,6 +57,15 @@ class Settings(BaseModel):
             raise InvalidArgumentError(" ".join(problems)) from None
 
 
+class Keywords(Settings):
+    """The keywords that belong to one function each."""
+
+    batch_size: Count = 1
+    clip_grad_norm: float | None = Field(default=None, gt=0)
+    shuffle: bool = True
+    seed: int = 0
+
+
 def read_stored(schema: type[_Stored], stored: object, what: str) -> _Stored:
     try:
         return schema.model_validate(stored)
@@ -62,12 +78,16 @@ def read_stored(schema: type[_Stored], stored: object, what: str) -> _Stored:
 
 
 class GuardSettings(Settings):
+    """The keywords that the three decorators share."""
+
     min_micro_batch_size: Count = 1
     on_unfit: Literal["raise", "skip"] = "raise"
     memory_limit: Limit | None = None
 
 
 class SearchSettings(Settings):
+    """The keywords of `tune`. Their order is part of the cache's key."""
+
     mode: Literal["train", "eval"] = "train"
     memory_limit: Limit | None = None
     headroom: float = Field(default=0.05, ge=0, lt=1)
@@ -88,6 +108,9 @@ class SearchSettings(Settings):
 
     def limit_bytes(self, total_bytes: int | None) -> int | None:
         return None if self.memory_limit is None else self.memory_limit.in_bytes(total_bytes)
+
+    def budget_bytes(self, limit_bytes: int | None) -> int | None:
+        return None if limit_bytes is None else int(limit_bytes * (1 - self.headroom))
 
     def round_down(self, batch_size: float) -> int:
         return int(batch_size) // self.multiple_of * self.multiple_of

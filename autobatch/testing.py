@@ -15,7 +15,7 @@ from torch import nn
 from autobatch.data.structure import tensors_in
 from autobatch.errors import InvalidArgumentError
 from autobatch.memory import host
-from autobatch.memory.ledger import Ledger
+from autobatch.memory.counter import StorageCounter
 from autobatch.memory.storages import live_storages
 from autobatch.settings import Count, Settings
 from autobatch.units import format_bytes, parse_memory_limit
@@ -25,7 +25,7 @@ __all__ = ["Fault", "inject_oom", "memory_limit"]
 
 @dataclass
 class Fault:
-    """`fired` counts the errors raised, so that a test can check that its fault took place."""
+    """An injected fault. `fired` counts the errors raised, so that a test can check that it took place."""
 
     fired: int = 0
 
@@ -36,12 +36,14 @@ def memory_limit(limit: float | str) -> Iterator[Fault]:
 
     Tensors that exist already count. Scratch memory inside a kernel does not, and compiled models run eagerly.
     """
-    ledger = _LimitedLedger(parse_memory_limit(limit).in_bytes(host.total_bytes()))
-    with ledger.watch():
-        yield ledger.fault
+    counter = _LimitedCounter(parse_memory_limit(limit).in_bytes(host.total_bytes()))
+    with counter.watch():
+        yield counter.fault
 
 
-class _LimitedLedger(Ledger):
+class _LimitedCounter(StorageCounter):
+    """A count of storages that raises when it passes a limit."""
+
     def __init__(self, limit_bytes: int) -> None:
         super().__init__(torch.device("cpu"))
         self.fault, self._limit_bytes = Fault(), limit_bytes
@@ -61,6 +63,8 @@ class _LimitedLedger(Ledger):
 
 
 class _Injection(Settings):
+    """The keywords of `inject_oom`."""
+
     phase: Literal["forward", "backward"]
     above: int = Field(ge=0)
     after: int = Field(ge=0)
@@ -90,7 +94,7 @@ def inject_oom(
     plan = _Injection.checked(phase=phase, above=above or 0, after=after, times=times)
     fault, passes = Fault(), 0
 
-    def strike(_: object = None) -> None:
+    def fire(_: object = None) -> None:
         nonlocal passes
         passes += 1
         if passes > plan.after and fault.fired != plan.times:
@@ -104,12 +108,12 @@ def inject_oom(
     @torch.compiler.disable  # type: ignore[untyped-decorator]
     def before_forward(_: nn.Module, args: Any, kwargs: Any) -> None:
         if applies(args, kwargs):
-            strike()
+            fire()
 
     @torch.compiler.disable  # type: ignore[untyped-decorator]
     def after_forward(_: nn.Module, args: Any, kwargs: Any, output: Any) -> None:
         if applies(args, kwargs) and (outputs := [tensor for tensor in tensors_in(output) if tensor.requires_grad]):
-            torch.autograd.graph.register_multi_grad_hook(outputs, strike, mode="any")
+            torch.autograd.graph.register_multi_grad_hook(outputs, fire, mode="any")
 
     if phase == "forward":
         hook = module.register_forward_pre_hook(before_forward, with_kwargs=True)

@@ -71,6 +71,13 @@ def cudnn():
 def inductor():
     row = compiled.measure("gpt2", 16 * card.GiB, is_guarded=False, looks_higher=False)
     yield "2-layer GPT-2, Inductor, bfloat16", marked(listed(row), "no" not in row.values())
+    work = compiled.compiled("gpt2")
+    step, batch = compiled.guarded(work), next(iter(work.loader(3 * row["size"])))
+    with card.leaving(16 * card.GiB):
+        for _ in range(12):
+            step(batch)
+    result = f"{step.stats}, in micro-batches of {step.micro_batch_size}"
+    yield "The same under `train_step`, at three times that size", marked(result, step.stats.split_steps == 12)
 
 
 def overhead():

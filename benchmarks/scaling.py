@@ -1,4 +1,4 @@
-"""How the search's time grows with depth, how near it is to its floor, and the host memory that its snapshot takes.
+"""How the search's time grows with depth, how near it is to its floor, and the host memory that its saved state takes.
 
 python -m benchmarks.scaling
 """
@@ -11,8 +11,9 @@ from torch import nn
 from torch.utils.data import DataLoader
 
 import autobatch
-from autobatch.parallel.model import WrappedModel
-from autobatch.recovery.snapshot import Snapshot
+from autobatch.distributed.model import WrappedModel
+from autobatch.state.inventory import Inventory
+from autobatch.state.saved import SavedState
 from benchmarks.tables import hardware, print_table
 
 
@@ -28,17 +29,17 @@ def search_seconds(layers):
     return {"layers": layers, "search": f"{seconds:.2f} s", "its confirming trial": f"{floor:.2f} s"}
 
 
-def snapshot_growth(mebibytes):
+def saved_growth(mebibytes):
     model = nn.Sequential(*(nn.Linear(2048, 2048, bias=False) for _ in range(mebibytes // 16)))
     before = psutil.Process().memory_info().rss
-    snapshot = Snapshot(WrappedModel(model), torch.device("cpu"), [])
-    snapshot.restore()
+    saved = SavedState(Inventory(WrappedModel(model), []), is_deep=True)
+    saved.restore()
     grown = psutil.Process().memory_info().rss - before
-    snapshot.close()
-    return {"model": f"{mebibytes} MiB", "snapshot's resident memory": f"{grown / 2**20:.1f} MiB"}
+    saved.close()
+    return {"model": f"{mebibytes} MiB", "saved state's resident memory": f"{grown / 2**20:.1f} MiB"}
 
 
 torch.set_num_threads(1)
 print(hardware())
 print_table([search_seconds(layers) for layers in (4, 40)])
-print_table([snapshot_growth(mebibytes) for mebibytes in (128, 1280)])
+print_table([saved_growth(mebibytes) for mebibytes in (128, 1280)])

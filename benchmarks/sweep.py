@@ -12,8 +12,8 @@ import torch._dynamo
 import torch.distributed as dist
 
 from benchmarks.tables import hardware, print_table
-from tests.parallel.sweep import sweep
-from tests.parallel.wrapping import CONFIGURATIONS, offload_on_cpu
+from tests.distributed.sweep import sweep
+from tests.distributed.wrapping import CONFIGURATIONS, offload_on_cpu
 
 parser = argparse.ArgumentParser()
 parser.add_argument("names", nargs="*", default=[name for name in CONFIGURATIONS if "compiled" not in name])

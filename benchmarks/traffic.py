@@ -4,6 +4,6 @@ python -m benchmarks.traffic
 """
 
 from benchmarks.tables import print_table
-from tests.parallel.traffic import recovery_traffic
+from tests.distributed.traffic import recovery_traffic
 
 print_table([{"ranks": ranks, **recovery_traffic(ranks, collectives=100)} for ranks in (10, 100, 1000)])

@@ -3,14 +3,38 @@
 import copy
 import logging
 import random
+import threading
 from contextlib import contextmanager
+from datetime import timedelta
+from unittest import mock
 
 import numpy
 import torch
 
+from autobatch.distributed import collectives, coordinator
+
 
 def oom():
     return torch.OutOfMemoryError("CUDA out of memory.")
+
+
+def wait_until(holds):
+    """For what another thread will do. The test's own timeout ends the wait if it never does."""
+    while not holds():
+        threading.Event().wait(0.001)
+
+
+@contextmanager
+def no_rank_times_out():
+    """Make the coordinator's timeouts longer than the test's, so that waiting one out fails the test."""
+    day = timedelta(days=1)
+    coordinator.current_coordinator().close()
+    with (
+        mock.patch.object(coordinator, "_ANSWER_TIMEOUT", day),
+        mock.patch.object(collectives, "timeout_of", lambda _: day),
+    ):
+        yield
+    coordinator.current_coordinator().close()
 
 
 def assert_identical(actual, expected):

@@ -31,6 +31,8 @@ def pytest_collection_modifyitems(items):
     for item in items:
         if item.get_closest_marker("cuda"):  # tests on a real card must not share it
             item.add_marker(pytest.mark.xdist_group("cuda"))
+        elif (ranks := item.get_closest_marker("ranks")) and ranks.args[0] > 2:  # start so many workers only once
+            item.add_marker(pytest.mark.xdist_group(f"{ranks.args[0]} ranks"))
 
 
 @pytest.hookimpl(tryfirst=True)

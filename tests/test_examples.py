@@ -19,6 +19,7 @@ def output_of(example, prefix=(sys.executable,), **variables):
     return finished.stdout
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("example", ["digits.py", "lightning_digits.py"])
 def test_a_size_is_found_and_the_digits_are_learnt(example):
     output = output_of(example)
@@ -32,11 +33,13 @@ def test_survive():
     assert float(output.split()[-1]) < 1e-6
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("example", ["fsdp2.py", "bart_accelerate.py"])
 def test_both_ranks_recover(example):
     assert output_of(example, torchrun(2)).count("recoveries=1") == 2
 
 
+@pytest.mark.slow
 def test_distilgpt2():
     import huggingface_hub
 
@@ -49,6 +52,7 @@ def test_distilgpt2():
     assert output.count("tokens, loss") == 3
 
 
+@pytest.mark.slow
 def test_the_attack_runs_4096_rows_in_40_gib():
     output = output_of("attack.py", [*launcher("cuda"), sys.executable], DRY_GPU_MIB="40960")
     assert "requires_grad_(False)" in output

@@ -1,6 +1,6 @@
 import pytest
 
-from autobatch.forecast import Event, Trace, fit, line_through
+from autobatch.memory.forecast import Event, Trace, fit, line_through
 
 
 def step(*operators):

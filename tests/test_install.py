@@ -34,7 +34,7 @@ def run(*command, **options):
     return finished.stdout
 
 
-@pytest.mark.parametrize("origin", ["wheel", "git"])
+@pytest.mark.parametrize("origin", ["wheel", pytest.param("git", marks=pytest.mark.slow)])
 def test_it_installs_imports_without_side_effects_and_runs_outside_the_checkout(origin, tmp_path):
     source, site = tmp_path / "source", tmp_path / "site"
     shutil.copytree(ROOT / "autobatch", source / "autobatch")

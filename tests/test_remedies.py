@@ -7,7 +7,7 @@ from torch import nn
 
 import autobatch
 from tests.checks import assert_identical, gradients
-from tests.parallel.wrapping import batch_for, build
+from tests.distributed.wrapping import batch_for, build
 from tests.rigs import card, referee
 from tests.workloads import SMALL, Bottleneck, Images, Workload, language_model
 
@@ -70,7 +70,7 @@ def test_a_model_with_no_blocks_is_asked_for_them():
 
 
 @pytest.mark.cuda
-def test_offloading_moves_activations_but_not_weights_and_changes_no_value():
+def test_offloading_moves_activations_but_not_weights():
     model = nn.Sequential(*(nn.Sequential(nn.Linear(512, 512), nn.GELU()) for _ in range(8))).cuda()
     batch, held, results = torch.randn(4096, 512).cuda(), [], []
     for forward in (model, autobatch.offload_activations()(model)):
@@ -83,6 +83,31 @@ def test_offloading_moves_activations_but_not_weights_and_changes_no_value():
     assert held[1] < 0.1 * held[0]
     if not card.IS_DRY:
         assert_identical(*results)
+
+
+@pytest.mark.cuda
+def test_offloading_gives_backward_the_very_values_that_forward_saved():
+    """Copies are real on the dry GPU too, unlike kernels."""
+    received = []
+
+    class Saving(torch.autograd.Function):
+        @staticmethod
+        def forward(context, weight, activation):
+            context.save_for_backward(activation)
+            return weight.clone()
+
+        @staticmethod
+        def backward(context, gradient):
+            received.append(context.saved_tensors[0].cpu())
+            return gradient, None
+
+    values, weight = torch.randn(256, 256), torch.ones((), device="cuda", requires_grad=True)
+    activation = values.cuda()
+    with autobatch.offload_activations():
+        output = Saving.apply(weight, activation)
+    activation.data.copy_(torch.zeros(256, 256))  # so that only the offloaded copy has the values
+    output.backward()
+    assert_identical(received, [values])
 
 
 @pytest.mark.cuda

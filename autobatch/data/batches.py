@@ -16,11 +16,13 @@ _MOST_FIELDS = 4
 
 
 class UnsplittableBatchError(InvalidArgumentError):
-    """Its text is a clause, for the caller to set in a sentence that says what to do."""
+    """A batch's rows cannot be found. The text is a clause, which the caller puts in a sentence."""
 
 
 @dataclass(frozen=True)
 class Layout:
+    """How many rows a batch has, and the paths of the entries that hold them."""
+
     rows: int
     per_row: frozenset[Path]
     field_lists: frozenset[Path]
@@ -36,6 +38,8 @@ class Layout:
 
 
 class _Entry(NamedTuple):
+    """An entry of a batch that may have a row for each sample."""
+
     path: Path
     value: Any
     length: int

@@ -21,14 +21,17 @@ _AGREEING_SHARE_OF_TIME = 0.1
 
 @dataclass(frozen=True)
 class Scan:
-    """`costliest` starts with whatever is largest along each dimension of each field, since padding takes those one
-    by one. The largest overall follow, since concatenation adds them up."""
+    """The costliest samples that a scan found.
+
+    First come the longest in each dimension of each field, because padding takes each dimension's maximum. Then come
+    the largest overall, because concatenation adds sizes up.
+    """
 
     costliest: list[Any]
     seen: int
     is_complete: bool
     is_ragged: bool
-    champions: int = 1  # how many of `costliest` are there for a dimension
+    longest_count: int = 1  # how many of `costliest` are there for being longest in a dimension
     runner_up: Any = None  # the costliest of those that cost less than the first
 
     def for_trials(self, collate: Callable[[list[Any]], Any]) -> list[Any]:
@@ -40,7 +43,11 @@ class Scan:
             first = self.costliest[0]
             with suppress(Exception):  # it may refuse so few rows; any other error will show in a trial
                 if extents_of(collate([first, first])) == extents_of(collate([first, self.runner_up])):
-                    return [*self.costliest[: self.champions], self.runner_up, *self.costliest[self.champions :]]
+                    return [
+                        *self.costliest[: self.longest_count],
+                        self.runner_up,
+                        *self.costliest[self.longest_count :],
+                    ]
         return self.costliest
 
 
@@ -57,7 +64,7 @@ def scan(
     `is_spread` says that the order covers the data evenly, so that early agreement means something.
     """
     largest: list[tuple[int, int, Any]] = []
-    champions: dict[tuple[Path, int], tuple[tuple[int, int], int, Any]] = {}
+    longest: dict[tuple[Path, int], tuple[tuple[int, int], int, Any]] = {}
     two_highest_costs: dict[int, Any] = {}
     first: Extents | None = None
     is_ragged, is_complete, seen = False, True, 0
@@ -75,19 +82,19 @@ def scan(
         cost = cost_of(extents)
         for path, shape in extents.items():
             for axis, length in enumerate(shape):
-                if (path, axis) not in champions or (length, cost) > champions[path, axis][0]:
-                    champions[path, axis] = (length, cost), seen, handle
+                if (path, axis) not in longest or (length, cost) > longest[path, axis][0]:
+                    longest[path, axis] = (length, cost), seen, handle
         (heapq.heappush if len(largest) < keep else heapq.heappushpop)(largest, (cost, -seen, handle))
         two_highest_costs.setdefault(cost, handle)
         if len(two_highest_costs) > 2:
             del two_highest_costs[min(two_highest_costs)]
         seen += 1
         on_progress(seen)
-    ordered = {position: handle for _, position, handle in sorted(champions.values(), key=lambda c: -c[0][1])}
-    champion_count = len(ordered)
+    ordered = {position: handle for _, position, handle in sorted(longest.values(), key=lambda c: -c[0][1])}
+    longest_count = len(ordered)
     ordered.update((-position, handle) for _, position, handle in sorted(largest, reverse=True))
     runner_up = two_highest_costs[min(two_highest_costs)] if len(two_highest_costs) == 2 else None
-    return Scan(list(ordered.values()), seen, is_complete, is_ragged, champion_count, runner_up)
+    return Scan(list(ordered.values()), seen, is_complete, is_ragged, longest_count, runner_up)
 
 
 def checked_lengths(lengths: Any) -> list[int]:

@@ -1,4 +1,4 @@
-"""Joining what a function returned for each piece of a batch."""
+"""Joining what a function returned for each micro-batch."""
 
 from __future__ import annotations
 
@@ -15,7 +15,7 @@ from autobatch.errors import InvalidArgumentError
 
 def join(outputs: Sequence[Any], rows: Sequence[int], shares: Sequence[float] | None = None, path: Path = ()) -> Any:
     """What has a row for each sample is concatenated. Floats are averaged by `shares`, integers are added up, and
-    a boolean holds if it does for every piece."""
+    a boolean holds if it does for every micro-batch."""
     first = outputs[0]
     if len(outputs) == 1:
         return first
@@ -36,13 +36,13 @@ def join(outputs: Sequence[Any], rows: Sequence[int], shares: Sequence[float] | 
         return first
     elif type(first).__module__.startswith("transformers.") and "Cache" in type(first).__name__:
         return None  # keys and values for the next token, which Hugging Face models add unasked
-    raise _cannot_join(path, f"is a {type(first).__name__} that differs from piece to piece")
+    raise _cannot_join(path, f"is a {type(first).__name__} that differs between micro-batches")
 
 
 def _holds_samples(outputs: Sequence[Any], rows: Sequence[int]) -> bool:
     if [len(output) for output in outputs] != list(rows):
         return False
-    # Two tensors from pieces of two rows look like samples, unless each of them has those rows itself.
+    # Two tensors from micro-batches of two rows look like samples, unless each of them has those rows itself.
     return len(set(rows)) > 1 or not any(
         all(is_array(item) and item.ndim and len(item) == rows[0] for item in column)
         for column in zip(*outputs, strict=True)
@@ -71,9 +71,9 @@ def _concatenate(outputs: Sequence[Any], rows: Sequence[int], path: Path) -> Any
     axis = has_rows[0] if has_rows else 0
     is_multiple = all(shape[0] * rows[0] == shapes[0][0] * count for shape, count in zip(shapes, rows, strict=True))
     if not has_rows and not (is_multiple and shapes[0][0] % rows[0] == 0):
-        raise _cannot_join(path, f"has no dimension for the rows: pieces of {list(rows)} rows gave shapes {shapes}")
+        raise _cannot_join(path, f"has no dimension for the rows: {list(rows)} rows gave shapes {shapes}")
     if len({shape[:axis] + shape[axis + 1 :] for shape in shapes}) > 1:
-        raise _cannot_join(path, f"differs in more than its rows: the pieces gave shapes {shapes}")
+        raise _cannot_join(path, f"differs in more than its rows: the micro-batches gave shapes {shapes}")
     if isinstance(first, Tensor):
         return torch.cat(list(outputs), axis)
     import numpy
@@ -83,6 +83,6 @@ def _concatenate(outputs: Sequence[Any], rows: Sequence[int], path: Path) -> Any
 
 def _cannot_join(path: Path, problem: str) -> InvalidArgumentError:
     return InvalidArgumentError(
-        f"The outputs of the pieces cannot be joined, because {name_of(path, 'output')} {problem}. "
+        f"The outputs of the micro-batches cannot be joined, because {name_of(path, 'output')} {problem}. "
         "Pad it to a fixed size, return a list with an item for each row, or leave it out."
     )

@@ -8,14 +8,10 @@ from typing import Any, TypeVar
 from torch.utils.data import BatchSampler, DataLoader, IterableDataset
 
 from autobatch.errors import InvalidArgumentError
-from autobatch.settings import Count, Settings
+from autobatch.settings import Keywords
 
 Loader = TypeVar("Loader", bound=DataLoader[Any])
 _BATCHING = {"self", "batch_size", "shuffle", "sampler", "batch_sampler", "drop_last"}
-
-
-class _Resize(Settings):
-    batch_size: Count
 
 
 def resize_loader(loader: Loader, batch_size: int) -> Loader:
@@ -23,7 +19,7 @@ def resize_loader(loader: Loader, batch_size: int) -> Loader:
 
     The new loader starts at the beginning of an epoch. The old one is left as it was.
     """
-    batch_size = _Resize.checked(batch_size=batch_size).batch_size
+    batch_size = Keywords.checked(batch_size=batch_size).batch_size
     if not isinstance(loader, DataLoader):
         raise InvalidArgumentError(
             f"resize_loader needs a DataLoader, not a {type(loader).__name__}. "

@@ -31,15 +31,17 @@ _WHOLE_DATA_SET = (data.SequentialSampler, data.RandomSampler, data.DistributedS
 
 @dataclass(frozen=True)
 class ScanOptions:
+    """How long to look for the costliest samples, or the lengths that make looking needless."""
+
     seconds: float
     lengths: Sequence[int] | None = None
     on_progress: Callable[[int, int | None], None] = lambda seen, total: None
 
 
 class Source(ABC):
-    """`count` is the most samples that a batch can have. Unless `is_count_known`, the data may hold more."""
+    """Gives a batch of any size up to `count`. Unless `is_count_known`, the data may hold more than that."""
 
-    scan: Scan
+    scan = Scan([], 0, is_complete=True, is_ragged=False)
     count: int
     is_count_known = True
     prefetched_batches = 0
@@ -101,6 +103,8 @@ class _Collated(Source):
 
 
 class _Mapped(_Collated):
+    """Samples of a map-style data set."""
+
     def __init__(self, loader: data.DataLoader[Any], options: ScanOptions) -> None:
         self._dataset, self._collate = loader.dataset, loader.collate_fn
         self._keys, self.count = keys_of(loader)
@@ -139,6 +143,8 @@ class _Mapped(_Collated):
 
 
 class _Streamed(_Collated):
+    """Samples of an iterable data set."""
+
     def __init__(self, loader: data.DataLoader[Any], options: ScanOptions) -> None:
         self._collate = loader.collate_fn
         stream = _stream(cast(Iterable[Any], loader.dataset))
@@ -196,6 +202,8 @@ class _Batched(Source):
 
 
 class _Joint(Source):
+    """A batch from each loader of a `LoaderGroup`."""
+
     def __init__(self, loaders: Any, options: ScanOptions) -> None:
         self._sources = map_leaves(lambda loader: source_of(loader, options), loaders)
         sources = [source for _, source in leaves(self._sources)]

@@ -1,1 +1,1 @@
-"""Keeping a step alive during training."""
+"""The guard, which keeps a step alive when memory runs out during training."""

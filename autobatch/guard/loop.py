@@ -1,274 +1,262 @@
-"""The one micro-batch loop: run the batch, and after a failure put everything back and run it in smaller pieces."""
+"""The guard's loop: choose a plan, attempt it, and after a failure choose again."""
 
 from __future__ import annotations
 
 import logging
 from collections import deque
-from collections.abc import Callable
-from contextlib import suppress
+from collections.abc import Callable, Sequence
+from contextlib import closing, nullcontext, suppress
+from dataclasses import dataclass, replace
+from functools import partial
 from typing import Any
 
 import torch
-from torch import nn
 
 from autobatch.data.batches import UnsplittableBatchError
-from autobatch.data.structure import leaves, name_of
-from autobatch.errors import AutobatchError, UpdateInterruptedError
-from autobatch.guard.pacing import Pace, Pacer
-from autobatch.guard.pieces import Cutter, Piece, Split
-from autobatch.guard.sizing import MeasuredSizes
-from autobatch.guard.work import Attempt, Call, Work, joined
-from autobatch.memory.backends import memory_of
-from autobatch.parallel.fence import StoppedByPeer
-from autobatch.parallel.model import WrappedModel
-from autobatch.parallel.ranks import OneRank, current_ranks
-from autobatch.recovery.cleanup import clean_up, make_room
+from autobatch.data.micro_batches import Batch, Split, Splitter
+from autobatch.data.structure import name_of
+from autobatch.distributed.coordinator import ALONE, Coordinator, current_coordinator
+from autobatch.errors import AutobatchError, NothingFitsError, UpdateInterruptedError
+from autobatch.guard.policy import MicroBatchPolicy, Shortage, smaller_size
+from autobatch.guard.saving import StateSaver
+from autobatch.guard.sizing import ForecastSizes
+from autobatch.recovery.attempt import retry_once, roll_back, run_attempt
+from autobatch.recovery.cleanup import clean_up
 from autobatch.recovery.compilation import CompilationWatch
 from autobatch.recovery.failure import Failure
-from autobatch.recovery.oom import Cause, cause_of, is_oom
-from autobatch.recovery.retry import retry, with_second_try
-from autobatch.recovery.rollback import Rollback, StepState
+from autobatch.recovery.oom import is_oom, may_be_oom
+from autobatch.report import Report, Trial
 from autobatch.settings import GuardSettings
+from autobatch.state.saved import SavedState
+from autobatch.step.base import Step, current_trial, leave_gradients
+from autobatch.strategies.accumulate import accumulate, joined
+from autobatch.torch_internals import scaler_stages, version_of
 
 logger = logging.getLogger("autobatch")
-_ALONE = OneRank()
 
 
-class MicroBatchLoop:
-    """What lasts from one batch to the next. Collective, if the model has a parallel wrapper."""
+@dataclass(frozen=True)
+class Plan:
+    """How to run the next attempt."""
 
-    def __init__(
-        self,
-        model: WrappedModel,
-        work: Work,
-        settings: GuardSettings,
-        split: Split | None,
-        roots: Callable[[], list[object]],
-        pacer: Pacer | None = None,
-    ) -> None:
-        model.check_parallelism()
-        self.model, self.work, self.settings = model, work, settings
-        self.memory = memory_of(model.device())
-        self.state = StepState(model, self.memory.device, roots)
-        self.cutter, self.compilation, self.pacer = Cutter(split), CompilationWatch(), pacer or Pacer()
-        self.is_first = True
-        self.copies_off_device = False
-        self._has_split = False
-        limit = settings.memory_limit
-        self.limit_bytes = None if limit is None else limit.in_bytes(self.memory.total_bytes())
-        self.measured: MeasuredSizes | None = None
-        if self.limit_bytes is not None and self.memory.device.type == "cpu":
-            self.measured = MeasuredSizes(model, work, self.limit_bytes, roots)
-
-    def run(self, call: Call, batch: Any) -> Any:
-        if self.limit_bytes is None or self.measured is not None:
-            return _BatchRun(self, call, batch).result()
-        with self.memory.capped(self.limit_bytes):
-            return _BatchRun(self, call, batch).result()
-
-    def initialize(self) -> None:
-        """FSDP's set-up allocates, but issues no collective, so this rank can have a second try on its own."""
-        with torch.inference_mode(False):
-            with_second_try(self.model.initialize, self.memory.release)
-
-    def run_unsplit(self, call: Call, batch: Any) -> bool:
-        """Hold the memory that a guarded step would. True if the gradients are left for the caller's own update."""
-        is_accumulating = self.work.accumulates
-        for _ in range(1 + is_accumulating):  # the second batch of a window runs beside a copy of the gradients
-            others = self.work.other_leaves(call, batch, _ALONE)
-            rollback = Rollback(self.state, others, off_device=False, runs_backward=self.work.runs_backward)
-            with self.compilation:
-                self.work.run(Attempt(call, [Piece(batch, self.cutter)], self.memory, _ALONE, is_trial=True))
-            self.tidy_if_compiled()
-            del rollback
-        self.work.finish_trial()
-        return is_accumulating
-
-    def tidy_if_compiled(self) -> None:
-        """Compiling leaves tensors in reference cycles, which the update and later steps would have to run beside."""
-        if self.compilation.has_compiled:
-            self.memory.release()
-
-    def smallest_piece(self) -> int:
-        return max(self.settings.min_micro_batch_size, 2 if self._normalizes_batches() else 1)
-
-    def _normalizes_batches(self) -> bool:
-        norms = (module for module in self.state.modules if isinstance(module, nn.modules.batchnorm._BatchNorm))
-        return any(norm.training or norm.running_mean is None for norm in norms)
-
-    def note_split(self, batch: Any) -> None:
-        if not self._has_split:
-            self._has_split = True
-            self.work.on_first_split(batch)
-            if self._normalizes_batches():
-                logger.warning(
-                    "BatchNorm takes its statistics from each piece, so a split batch's result differs from the "
-                    "whole batch's. GroupNorm, LayerNorm and BatchNorm in eval mode are not affected."
-                )
+    micro_batch_size: int | None = None  # None for the whole batch
+    count: int = 1  # of micro-batches, once the ranks have agreed on it
+    is_skipped: bool = False
+    needs_reset: bool = False  # DDP's reducers must be rebuilt on all ranks or on none
+    is_retry: bool = False
 
 
-class _BatchRun:
-    """One batch, from its first attempt to its update."""
+class Guard:
+    """Runs a step on batch after batch, through out-of-memory errors. Collective, if the model has a wrapper."""
 
-    def __init__(self, loop: MicroBatchLoop, call: Call, batch: Any) -> None:
-        self._loop, self._call, self._whole = loop, call, Piece(batch, loop.cutter)
-        self._ranks = current_ranks() if loop.model.wrappers else _ALONE
-        self._pending = deque([self._whole])
-        self._outputs: list[Any] = []
-        self._finished: list[Piece] = []
-        self._pace = Pace(loop.pacer, self._whole, loop.smallest_piece)
-        self._rollback: Rollback | None = None
-        self._has_begun = self._was_reset = False
-        self._versions = [
-            (path, leaf, leaf._version)
-            for path, leaf in leaves(batch)
-            if isinstance(leaf, torch.Tensor) and not leaf.is_inference()
-        ]
+    def __init__(self, step: Step, settings: GuardSettings, split: Split | None, policy: MicroBatchPolicy) -> None:
+        step.model.check_parallelism()
+        self.step, self._settings, self._policy = step, settings, policy
+        self._memory, self._saver = step.model.memory, StateSaver(step)
+        self._splitter = Splitter(split, partial(_min_rows, settings, self._saver))
+        self._limit_bytes = settings.memory_limit and settings.memory_limit.in_bytes(self._memory.total_bytes())
+        is_forecast = self._limit_bytes and self._memory.device.type == "cpu"
+        self._forecasts = ForecastSizes(step, self._limit_bytes or 0) if is_forecast else None
+        self._is_first, self._has_split = True, False
+        self._may_any_rank_split = True
 
-    def result(self) -> Any:
-        loop = self._loop
+    def run(self, data: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        """The step's output for the whole batch, or None if it was skipped."""
+        batch = Batch(data, self._splitter, args, kwargs)
+        if current_trial.get() is not None:
+            return self._run_trial(batch)
+        coordinator, limit = current_coordinator() if self.step.model.wrappers else ALONE, self._policy.limit
         try:
-            self._plan()
-            with loop.compilation:
-                while self._pending:
-                    self._save()
-                    retry(self._attempt, when=self._is_recoverable, recover=self._recover)
-            loop.tidy_if_compiled()
-            if self._pace.is_skipped:
-                return None
-            self._forget()
-            loop.work.finish()
+            with self._memory.capped(self._limit_bytes) if self._limit_bytes and not self._forecasts else nullcontext():
+                return self._run(batch, coordinator)
         except BaseException as error:
-            self._abandon(error)
+            self._policy.limit, self._may_any_rank_split = limit, True  # such a batch says nothing of the others
+            self._give_up(error, batch, coordinator)
             raise
-        finally:
-            self._forget()
-        if loop.is_first and (changed := self._changed_input()):
+
+    def _run(self, batch: Batch, coordinator: Coordinator) -> Any:
+        step, policy, limit = self.step, self._policy, self._policy.limit
+        plan, changed_input = self._first_plan(batch, coordinator), _watch_inputs(batch)
+        # A custom step's micro-batches are attempted one by one. Any other step's only part is the whole batch.
+        pending, done, outputs = deque([batch]), [], []
+        shortages: list[Shortage] = []
+        split_rows = None
+        while pending:
+            part, compilation = pending[0], CompilationWatch()
+            plan, finish_agreeing = self._agree(plan, part, coordinator)
+            with closing(self._saver.save(batch)) as state, compilation:
+                work = partial(self._attempt, part, plan, state, compilation)
+                outcome = run_attempt(work, state, coordinator, partial(_is_recoverable, batch, part, plan))
+            finish_agreeing()
+            if isinstance(outcome, Failure):
+                if changed := changed_input():
+                    raise AutobatchError(
+                        f"The step ran out of memory after changing {changed} in place, so the batch cannot be redone. "
+                        f"Change a copy instead. The error was: {outcome.message}"
+                    )
+                if outcome.is_own:
+                    shortages.append(_shortage(outcome, _rows_at_once(part, plan), compilation))
+                plan = self._next_plan(batch, part, plan, outcome, shortages, state)
+                del state, work  # or their copies would still take memory when the next are made
+                continue
+            if plan.is_skipped:
+                policy.limit = limit
+                policy.stats.skipped += 1
+                return None
+            micro_batches, output = outcome
+            split_rows = max(each.rows for each in micro_batches) if plan.count > 1 else split_rows
+            pending.popleft()
+            if plan.count > 1 and not step.is_atomic:
+                pending.extendleft(reversed(micro_batches))
+            else:
+                done.append(part)
+                outputs.append(output)
+        step.update()
+        if self._is_first and (changed := changed_input()):
             logger.warning("The step changes %s in place, so it cannot be retried. Change a copy.", changed)
-        loop.is_first = False
-        self._pace.succeeded(loop.memory.allocator_retries())
-        return self._outputs[0] if len(self._outputs) == 1 else joined(self._outputs, self._finished)
+        self._is_first = False
+        policy.record_success(batch, split_rows, self._memory.allocator_retries(), has_failed=plan.is_retry)
+        return outputs[0] if len(done) == 1 else joined(step, outputs, done, step.shares(done))
 
-    def _plan(self) -> None:
-        loop = self._loop
-        if loop.is_first:
-            loop.initialize()
+    def _first_plan(self, batch: Batch, coordinator: Coordinator) -> Plan:
+        if self._is_first:
+            with torch.inference_mode(False):
+                retry_once(self.step.model.initialize, self._memory.release)
+        self._saver.inventory(batch)
+        if self._is_first:
             try:
-                self._pace.check_splittable()
+                batch.check_splittable()
             except UnsplittableBatchError as error:
-                loop.work.doubt(error)
-        loop.state.refresh_if_changed()
-        most_rows = None
-        if loop.measured is not None:
-            most_rows, self._was_reset = loop.measured.most_rows(
-                self._call, self._whole, loop.smallest_piece(), self._ranks
+                self.step.warn_or_raise(error)
+        if coordinator.world_size > 1 and not self._may_any_rank_split:
+            return Plan()
+        most_rows, was_reset = self._forecasts.most_rows(batch, coordinator) if self._forecasts else (None, False)
+        plan = Plan(self._policy.first_size(batch, most_rows), needs_reset=was_reset and coordinator.world_size > 1)
+        if most_rows is not None and (rows := max(batch.sizes(plan.micro_batch_size or batch.rows))) > most_rows:
+            self._skip_or_raise(
+                batch, rows, f"It is forecast to need more than memory_limit, {self._limit_bytes} bytes."
             )
-        self._pace.choose(most_rows)
-        if most_rows is not None and self._pace.largest_piece > most_rows:
-            self._give_up(f"It is forecast to need more than memory_limit, {loop.limit_bytes} bytes.")
+            return replace(plan, is_skipped=True)
+        return plan
 
-    def _save(self) -> None:
-        loop = self._loop
-        self._forget()
-        others = loop.work.other_leaves(self._call, self._whole.batch, self._ranks)
-        runs_backward = loop.work.runs_backward
-        if not loop.copies_off_device:
-            try:
-                self._rollback = Rollback(loop.state, others, off_device=False, runs_backward=runs_backward)
-            except RuntimeError as error:
-                if not is_oom(error):
-                    raise
-        self._rollback = self._rollback or Rollback(loop.state, others, off_device=True, runs_backward=runs_backward)
+    def _agree(self, plan: Plan, part: Batch, coordinator: Coordinator) -> tuple[Plan, Callable[[], None]]:
+        """The plan that all ranks follow. While none has had to split, they start on it without waiting."""
+        count = 1 if plan.micro_batch_size is None else len(part.sizes(plan.micro_batch_size))
+        may_split = self._policy.limit.is_limited or self._forecasts is not None
+        agreed = coordinator.begin(count, plan.is_skipped, plan.needs_reset, may_split)
 
-    def _forget(self) -> None:
-        if self._rollback is not None:
-            self._rollback.close()
-        self._rollback, self._has_begun = None, False
+        def finish() -> None:
+            self._may_any_rank_split = bool(agreed()[-1])
 
-    def _attempt(self) -> None:
-        loop, ranks, pace, piece = self._loop, self._ranks, self._pace, self._pending[0]
-        count, is_skipped, was_reset = ranks.begin(pace.pieces_in(piece), pace.is_skipped, self._was_reset)
-        self._has_begun, self._was_reset, is_run = True, False, loop.work.is_atomic or count == 1
-        with ranks.fenced(_may_be_too_large):
-            if was_reset and ranks.world_size > 1:  # DDP's reducers must be rebuilt on all ranks or on none
-                self._restore()
-            pieces = [] if is_skipped else pace.cut(piece, count)
-            if len(pieces) > 1:
-                loop.note_split(piece.batch)
-            if pieces and is_run:
-                output = loop.work.run(Attempt(self._call, pieces, loop.memory, ranks, loop.is_first, pace.is_tight))
-            ranks.commit()
-        self._has_begun = False
-        self._pending.popleft()
-        if is_skipped:
-            self._pending.clear()
-            pace.skipped()
-        elif is_run:
-            self._outputs.append(output)
-            self._finished.append(piece)
-        else:
-            self._pending.extendleft(reversed(pieces))
+        if self._may_any_rank_split or plan.is_retry or plan.micro_batch_size is not None:
+            count, is_skipped, needs_reset, _ = agreed()
+            plan = Plan(plan.micro_batch_size, count, bool(is_skipped), bool(needs_reset), plan.is_retry)
+        return plan, finish
 
-    def _is_recoverable(self, error: BaseException) -> bool:
-        if isinstance(error, StoppedByPeer) or is_oom(error):
-            return True
-        # If the smallest piece raises such an error too, it was not for lack of memory.
-        return cause_of(error) is Cause.MAYBE_MEMORY and self._pace.smaller_size(self._pending[0]) is not None
+    def _attempt(self, part: Batch, plan: Plan, state: SavedState, compilation: CompilationWatch) -> Any:
+        """All that can be undone. Returns the micro-batches, and the output if they were run."""
+        if plan.needs_reset:
+            roll_back(state)
+        micro_batches = [] if plan.is_skipped else part.split(plan.micro_batch_size, plan.count)
+        if len(micro_batches) > 1 and not self._has_split:
+            self._warn_of_splitting(part)
+        if not micro_batches or (len(micro_batches) > 1 and not self.step.is_atomic):
+            return micro_batches, None
+        with self._saver.watching(state, is_retry=plan.is_retry):
+            output = accumulate(self.step, micro_batches)
+        if compilation.has_compiled:  # that leaves tensors in reference cycles, which the update would run beside
+            self._memory.release()
+        self.step.prepare_update(is_memory_tight=plan.is_retry or self._policy.limit.is_limited)
+        return micro_batches, output
 
-    def _recover(self, failure: Failure) -> None:
-        loop = self._loop
-        gradients = self._rollback.leaves() if self._rollback else []
-        self._ranks.settle(loop.memory.device, loop.model.process_groups(), lambda: make_room(gradients, loop.memory))
-        self._restore()
-        self._has_begun = False
-        if changed := self._changed_input():
-            raise AutobatchError(
-                f"The step ran out of memory after changing {changed} in place, so the batch cannot be redone. "
-                f"Change a copy instead. The error was: {failure.message}"
-            )
-        if failure.cause is Cause.OTHER:
-            self._pace.peer_failed()
-        elif self._pace.failed(self._pending[0], failure, loop.compilation):
-            loop.compilation.has_compiled = False
-        elif self._rollback is not None and self._rollback.holds_gradients_on_device:
+    def _next_plan(
+        self, batch: Batch, part: Batch, plan: Plan, failure: Failure, shortages: list[Shortage], state: SavedState
+    ) -> Plan:
+        self._policy.stats.recoveries += 1
+        plan = Plan(plan.micro_batch_size, is_retry=True)
+        if not failure.is_own:
+            logger.info("Another rank ran out of memory, so this one redoes the batch too.")
+        elif (size := self._policy.next_size(batch, part, shortages)) is not None:
+            return plan if size == shortages[-1].rows else replace(plan, micro_batch_size=size)
+        elif state.has_copies_on_device:
             logger.warning("Moving the copy of earlier gradients off the device to make room. Steps will be slower.")
-            loop.copies_off_device = True
-            self._save()
+            self._saver.on_device = False
         else:
-            self._give_up(f"It raised: {failure.message}")
+            self._skip_or_raise(batch, shortages[-1].rows, f"It raised: {failure.message}", shortages)
+            return replace(plan, is_skipped=True)
+        return plan
 
-    def _give_up(self, reason: str) -> None:
-        error = self._pace.unfit(reason, str(self._loop.memory.device))
-        if self._loop.settings.on_unfit == "raise":
-            raise error
-        logger.warning("Skipping this batch. %s", str(error).partition("\n")[0])
+    def _skip_or_raise(self, batch: Batch, rows: int, reason: str, shortages: Sequence[Shortage] = ()) -> None:
+        finding = f"Not even a micro-batch of {rows} of this batch's {batch.rows} rows fits. {reason}"
+        if self._settings.on_unfit == "skip":
+            logger.warning("Skipping this batch. %s", finding.partition("\n")[0])
+            return
+        trials = [Trial(batch_size=s.rows, fits=False, peak_bytes=None, seconds=0, error=s.message) for s in shortages]
+        raise NothingFitsError(
+            f"{finding}\nNothing was updated from it. Shorten the samples, lower min_micro_batch_size, or pass "
+            'on_unfit="skip".',
+            Report(batch_size=0, limited_by="out_of_memory", trials=trials, device=str(self._memory.device)),
+        )
 
-    def _restore(self) -> None:
-        def restore() -> None:
-            if self._rollback is not None:
-                clean_up(self._loop.model, self._rollback.leaves(), self._loop.memory)
-                self._rollback.restore()
+    def _give_up(self, error: BaseException, batch: Batch, coordinator: Coordinator) -> None:
+        """Make the other ranks raise too, and leave the model ready for another step."""
+        try:
+            coordinator.abandon(error, self.step.model)
+        finally:
+            with suppress(Exception):  # the device may be lost, and the error that says so must show
+                inventory = self._saver.inventory()
+                if isinstance(error, UpdateInterruptedError):
+                    clean_up(self.step.model, inventory.parameters())
+                    for scaler in inventory.scalers:
+                        scaler_stages(scaler).clear()
+                elif coordinator.world_size > 1:  # some rank has reset its model, so all must before they can go on
+                    with closing(self._saver.save(batch)) as state:
+                        roll_back(state)
 
-        with_second_try(restore, self._loop.memory.release)
+    def _warn_of_splitting(self, batch: Batch) -> None:
+        self._has_split = True
+        self.step.on_first_split(batch)
+        if self._saver.inventory().uses_batch_statistics():
+            logger.warning(
+                "BatchNorm takes its statistics from each micro-batch, so a split batch's result differs from the "
+                "whole batch's. GroupNorm, LayerNorm and BatchNorm in eval mode are not affected."
+            )
 
-    def _abandon(self, error: BaseException) -> None:
-        loop = self._loop
-        self._pace.forget_failures()
-        self._ranks.abandon(error, loop.memory.device, loop.model.process_groups())
-        with suppress(Exception):  # the device may be lost, and the error that says so must show
-            if self._has_begun:
-                self._restore()
-            elif isinstance(error, UpdateInterruptedError):
-                clean_up(loop.model, loop.state.parameters(), loop.memory)
-                for scaler in loop.state.scalers:
-                    getattr(scaler, "_per_optimizer_states", {}).clear()
-            elif self._ranks.world_size > 1:  # some rank has reset its model, so all must before they can go on
-                self._save()
-                self._restore()
-
-    def _changed_input(self) -> str | None:
-        return next((name_of(path) for path, tensor, version in self._versions if tensor._version != version), None)
+    def _run_trial(self, batch: Batch) -> Any:
+        """For a search: the whole batch with no recovery, in the memory that a guarded step would hold."""
+        self._saver.inventory(batch)
+        for _ in range(1 + self.step.accumulates):  # the second batch of a window runs beside a copy of the gradients
+            output, compilation = None, CompilationWatch()
+            with closing(self._saver.save(batch)), compilation:
+                output = accumulate(self.step, [batch])
+                if compilation.has_compiled:
+                    self._memory.release()
+                self.step.prepare_update()
+        self.step.update()
+        if self.step.accumulates:
+            leave_gradients()
+        return output
 
 
-def _may_be_too_large(error: BaseException) -> bool:
-    return isinstance(error, StoppedByPeer) or is_oom(error) or cause_of(error) is Cause.MAYBE_MEMORY
+def _min_rows(settings: GuardSettings, saver: StateSaver) -> int:
+    return max(settings.min_micro_batch_size, 2 if saver.inventory().uses_batch_statistics() else 1)
+
+
+def _rows_at_once(part: Batch, plan: Plan) -> int:
+    return max(part.agreed_sizes(plan.micro_batch_size, plan.count)) if plan.count > 1 else part.rows
+
+
+def _is_recoverable(batch: Batch, part: Batch, plan: Plan, error: BaseException) -> bool:
+    # If the smallest micro-batch raises a doubtful error too, it was not for lack of memory.
+    return is_oom(error) or (may_be_oom(error) and smaller_size(batch, part, _rows_at_once(part, plan)) is not None)
+
+
+def _shortage(failure: Failure, rows: int, compilation: CompilationWatch) -> Shortage:
+    cause = f"{failure.message.splitlines()[0][:300]} {compilation.describe()}"
+    return Shortage(rows, failure.message, cause, failure.is_fragmentation or compilation.has_compiled)
+
+
+def _watch_inputs(batch: Batch) -> Callable[[], str | None]:
+    """A function that names an entry of the batch that has been changed in place since."""
+    versions = [(path, tensor, version_of(tensor)) for path, tensor in batch.tensors if not tensor.is_inference()]
+    return lambda: next((name_of(path) for path, tensor, version in versions if version_of(tensor) != version), None)

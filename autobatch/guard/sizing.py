@@ -1,74 +1,78 @@
-"""`memory_limit=` on a CPU, whose allocator cannot be capped: piece sizes from a measurement of each new shape."""
+"""`memory_limit=` on a CPU, whose allocator cannot be capped: micro-batch sizes from a forecast for each new shape."""
 
 from __future__ import annotations
 
-from collections.abc import Callable
-from contextlib import closing
 from dataclasses import replace
+from typing import Any
 
-from autobatch import forecast
 from autobatch.data.costliest import extents_of
+from autobatch.data.micro_batches import Batch
+from autobatch.data.sources import Source
 from autobatch.data.structure import tensors_in
-from autobatch.forecast import Curve, Forecast
-from autobatch.guard.pieces import Piece
-from autobatch.guard.policy import piece_sizes
-from autobatch.guard.work import Attempt, Call, Work
-from autobatch.memory.cpu import CpuMemory
+from autobatch.distributed.coordinator import ALONE, Coordinator
 from autobatch.memory.storages import bytes_of
-from autobatch.parallel.model import WrappedModel
-from autobatch.parallel.ranks import OneRank
-from autobatch.recovery.compilation import uncompiled
-from autobatch.recovery.snapshot import Snapshot
+from autobatch.search.descent import probe
+from autobatch.search.session import open_session
+from autobatch.search.stages import start_trials
+from autobatch.settings import SearchSettings
+from autobatch.step.base import Step
+from autobatch.step.undecorated import UndecoratedStep
+from autobatch.strategies.accumulate import accumulate
 
-_PROBE_STEPS = (0, 1, 3)
 _SHAPES_KEPT = 4096
 
 
-class MeasuredSizes:
-    def __init__(self, model: WrappedModel, work: Work, limit_bytes: int, roots: Callable[[], list[object]]) -> None:
-        self._model, self._work, self._limit_bytes, self._roots = model, work, limit_bytes, roots
+class ForecastSizes:
+    """The most rows that fit in a limit, by the shape of the batch."""
+
+    def __init__(self, step: Step, limit_bytes: int) -> None:
+        self._step, self._limit_bytes = step, limit_bytes
         self._known: dict[object, int] = {}
 
-    def most_rows(self, call: Call, whole: Piece, smallest: int, ranks: OneRank) -> tuple[int, bool]:
-        """The most rows within the limit, and whether the model was reset to find that out."""
-        shape = tuple(extents_of(whole.batch).items())
+    def most_rows(self, batch: Batch, coordinator: Coordinator) -> tuple[int, bool]:
+        """The most rows, and whether the model was reset to find that out."""
+        shape = tuple(extents_of(batch.data).items())
         is_new = shape not in self._known
         if is_new:
             if len(self._known) >= _SHAPES_KEPT:
                 del self._known[next(iter(self._known))]
-            with ranks.alone(), uncompiled():
-                self._known[shape] = self._measure(call, whole, max(smallest, 2))
+            with coordinator.local_collectives():
+                self._known[shape] = self._forecast(batch)
         return self._known[shape], is_new
 
-    def _measure(self, call: Call, whole: Piece, first: int) -> int:
-        sizes = sorted({min(first + step, whole.rows) for step in _PROBE_STEPS})
-        leaves = self._work.other_leaves(call, whole.batch, OneRank())
-        memory = CpuMemory()
-        traces, output_bytes = {}, 0.0
-        with closing(Snapshot(self._model, memory.device, [*self._roots(), leaves])) as snapshot:
-            memory.take_stock([*snapshot.tensors(), *tensors_in(whole.batch)], self._limit_bytes)
-            try:
-                for size in sizes:
-                    self._model.reset()
-                    snapshot.restore()
-                    with memory.measure(trace=True) as usage:
-                        output_bytes = self._run_twice(call, whole, size, memory) / size
-                    if usage.trace is not None:
-                        traces[size] = usage.trace
-            finally:
-                self._model.reset()
-                snapshot.restore()
-                snapshot.restore_gradients()
-        peaks = {size: trace.peak_bytes() for size, trace in traces.items()}
-        model = forecast.fit(traces) or forecast.line_through(peaks) or Forecast([Curve(max(peaks.values()))])
-        joining_bytes = 2 * output_bytes * whole.rows  # every piece's outputs, and their concatenation
-        return model.largest_batch_size(self._limit_bytes - joining_bytes)
+    def _forecast(self, batch: Batch) -> int:
+        step, source = _TwoMicroBatches(self._step), _FirstRows(batch)
+        settings = SearchSettings(min_batch_size=max(min(batch.min_rows, batch.rows), 1))
+        roots = [*self._step.roots(), *batch.args, batch.kwargs, self._step.inputs_with_gradients(batch)]
+        with open_session(step.model, roots, ALONE) as session:
+            forecast = probe(start_trials(session, step, source, settings, batch.data), settings)
+        joining_bytes = 2 * step.output_bytes * batch.rows  # every micro-batch's outputs, and their concatenation
+        return forecast.largest_batch_size(self._limit_bytes - joining_bytes) if forecast else 0
 
-    def _run_twice(self, call: Call, whole: Piece, size: int, memory: CpuMemory) -> int:
-        """Two pieces, since the second runs beside the first one's gradients. Gives the bytes of one's outputs."""
-        with memory.loading():
-            pieces = whole.cut(piece_sizes(whole.rows, size, 1), 1) * 2
-        attempts = [pieces] if self._work.is_atomic else [[replace(piece)] for piece in pieces]
-        outputs = [self._work.run(Attempt(call, each, memory, OneRank(), is_trial=True)) for each in attempts]
-        self._work.finish_trial()
-        return bytes_of(tensors_in(outputs)) // 2
+
+class _FirstRows(Source):
+    """The first micro-batch of one batch."""
+
+    def __init__(self, batch: Batch) -> None:
+        self._batch, self.count = batch, batch.rows
+
+    def draw(self, batch_size: int) -> Batch:
+        return self._batch.split(batch_size)[0]
+
+
+class _TwoMicroBatches(UndecoratedStep):
+    """A guarded step, run twice over, because the second micro-batch runs beside the first one's gradients."""
+
+    def __init__(self, step: Step) -> None:
+        super().__init__(step.model, step.function, optimizers=[], is_training=step.is_training)
+        self._step, self.output_bytes = step, 0.0
+
+    def begin_trial(self) -> None:
+        """The model stays in the mode that the user put it in."""
+
+    def run_trial(self, batch: Batch) -> None:
+        step, pair = self._step, [replace(batch.data), replace(batch.data)]
+        outputs: Any = accumulate(step, pair) if step.is_atomic else [step.forward_backward(each) for each in pair]
+        self.output_bytes = bytes_of(tensors_in(outputs)) / (2 * batch.data.rows)
+        step.prepare_update()
+        step.update()

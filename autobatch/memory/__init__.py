@@ -1,1 +1,1 @@
-"""Limits, measurements and traces of a device's memory."""
+"""Limits, measurements, traces and forecasts of a device's memory."""

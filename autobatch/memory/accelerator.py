@@ -12,6 +12,8 @@ from autobatch.memory.device import DeviceMemory, Usage
 
 
 class AcceleratorMemory(DeviceMemory):
+    """The memory of an accelerator other than CUDA."""
+
     def _ask(self, name: str, *args: object) -> Any:
         """Call the device module's function, or give None: having the function is no proof that it works."""
         function = getattr(getattr(torch, self.device.type, None), name, None)

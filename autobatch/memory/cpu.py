@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import gc
 import weakref
 from collections.abc import Iterator, Sequence
 from contextlib import AbstractContextManager, contextmanager, nullcontext, suppress
@@ -9,25 +10,27 @@ from contextlib import AbstractContextManager, contextmanager, nullcontext, supp
 import torch
 from torch import Tensor, UntypedStorage
 
-from autobatch.forecast import Trace
 from autobatch.memory import host, profiler
+from autobatch.memory.counter import StorageCounter
 from autobatch.memory.device import DeviceMemory, Usage
-from autobatch.memory.ledger import Ledger
+from autobatch.memory.forecast import Trace
 from autobatch.memory.storages import live_storages
 
-_BALLAST_STEP = 0.002
+_RESERVATION_STEP = 0.002
 
 
 class CpuMemory(DeviceMemory):
+    """CPU memory, measured with the profiler or, while the user is profiling, by counting storages."""
+
     fragments = False
 
     def __init__(self) -> None:
         super().__init__(torch.device("cpu"))
-        self._stock: list[tuple[weakref.ref[UntypedStorage], int]] = []
+        self._storages: list[tuple[weakref.ref[UntypedStorage], int]] = []
         self._in_use_bytes: int | None = None
         self._limit_bytes: int | None = None
         self._granted_bytes = 0
-        self._ledger: Ledger | None = None
+        self._counter: StorageCounter | None = None
 
     def total_bytes(self) -> int:
         return host.total_bytes()
@@ -40,13 +43,13 @@ class CpuMemory(DeviceMemory):
     def in_use_bytes(self) -> int:
         return self._count(()) if self._in_use_bytes is None else self._in_use_bytes
 
-    def take_stock(self, known: Sequence[Tensor], limit_bytes: int | None) -> None:
+    def collect_if_needed(self, known: Sequence[Tensor], limit_bytes: int | None) -> None:
         self._count(known)
-        super().take_stock(known, limit_bytes)
+        super().collect_if_needed(known, limit_bytes)
 
     def _count(self, known: Sequence[Tensor]) -> int:
-        self._stock = [(weakref.ref(storage), storage.nbytes()) for storage in live_storages(self.device, known)]
-        self._in_use_bytes = sum(nbytes for _, nbytes in self._stock)
+        self._storages = [(weakref.ref(storage), storage.nbytes()) for storage in live_storages(self.device, known)]
+        self._in_use_bytes = sum(nbytes for _, nbytes in self._storages)
         return self._in_use_bytes
 
     def tested_limit_bytes(self, wanted_bytes: int) -> int:
@@ -56,55 +59,56 @@ class CpuMemory(DeviceMemory):
         """
         start = held = self.in_use_bytes()
         enough = min(wanted_bytes, self.limit_bytes())
-        ballast = []
+        reserved = []
         with suppress(RuntimeError, MemoryError):
             while held < enough:
                 # What was granted before is taken in a few large steps.
-                nbytes = max(int((held - start) * _BALLAST_STEP), (self._granted_bytes - held) // 8, 2048)
-                ballast.append(torch.empty(min(nbytes, enough - held), dtype=torch.uint8, device=self.device))
-                held += ballast[-1].nbytes
+                nbytes = max(int((held - start) * _RESERVATION_STEP), (self._granted_bytes - held) // 8, 2048)
+                reserved.append(torch.empty(min(nbytes, enough - held), dtype=torch.uint8, device=self.device))
+                held += reserved[-1].nbytes
         if held < enough:
             self._limit_bytes = held
         self._granted_bytes = held
         return self.limit_bytes()
 
     def capped(self, budget_bytes: int | None) -> AbstractContextManager[None]:
-        # The system counts more than tensors, so it guards only the host. The budget is held to by measuring.
+        # The system's limit counts more than tensors, so it only protects the host. Trials measure the budget.
         return host.growth_capped(host.available_bytes())
 
     @contextmanager
     def measure(self, *, trace: bool = False) -> Iterator[Usage]:
         usage, recorded = Usage(), Trace(self.in_use_bytes())
-        self._ledger = Ledger(self.device, recorded) if profiler.is_busy() else None
+        self._counter = StorageCounter(self.device, recorded) if profiler.is_busy() else None
         try:
-            with self._ledger.watch() if self._ledger else profiler.recording(recorded, name_operators=trace):
+            with self._counter.watch() if self._counter else profiler.recording(recorded, name_operators=trace):
                 yield usage
         finally:
-            if self._ledger:
-                self._ledger.trace = None
-                self._ledger = None
+            if self._counter:
+                self._counter.trace = None
+                self._counter = None
             usage.peak_bytes = usage.tensor_peak_bytes = recorded.peak_bytes()
             usage.trace = recorded if trace else None
 
     @contextmanager
     def loading(self) -> Iterator[None]:
-        ledger = self._ledger
-        if ledger is None or ledger.trace is None:
+        counter = self._counter
+        if counter is None or counter.trace is None:
             with torch.autograd.profiler.record_function(profiler.LOADING):
                 yield
             return
-        ledger.trace.operators.append(profiler.LOADING)
-        ledger.opaque = True
+        counter.trace.operators.append(profiler.LOADING)
+        counter.opaque = True
         try:
             yield
         finally:
-            ledger.opaque = False
+            counter.opaque = False
 
     def labelled(self, owner: str) -> AbstractContextManager[object]:
-        return nullcontext() if self._ledger else torch.autograd.profiler.record_function(profiler.OWNER + owner)
+        return nullcontext() if self._counter else torch.autograd.profiler.record_function(profiler.OWNER + owner)
 
-    def release(self) -> None:
-        super().release()
+    def release(self) -> int:
+        gc.collect()
         host.trim_heap()
-        if self._stock:
-            self._in_use_bytes = sum(nbytes for storage, nbytes in self._stock if storage() is not None)
+        if self._storages:
+            self._in_use_bytes = sum(nbytes for storage, nbytes in self._storages if storage() is not None)
+        return 0

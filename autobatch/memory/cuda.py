@@ -4,19 +4,23 @@ from __future__ import annotations
 
 import socket
 from bisect import bisect_right
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager, nullcontext
 from typing import Any
 
 import torch
 
-from autobatch.forecast import BETWEEN_OPERATORS, Event, Forecast, Move, Trace
+from autobatch.memory import cuda_internals
 from autobatch.memory.device import MOST_STEPS, DeviceMemory, Usage
-from autobatch.memory.ledger import OperatorWatch
+from autobatch.memory.forecast import BETWEEN_OPERATORS, Event, Forecast, Move, Trace
+from autobatch.torch_internals import OperatorMode
 
 
 class CudaMemory(DeviceMemory):
+    """The memory of one GPU."""
+
     def __init__(self, device: torch.device) -> None:
+        cuda_internals.check_names()
         index = torch.cuda.current_device() if device.index is None else device.index
         super().__init__(torch.device("cuda", index))
         self._is_loading = False
@@ -83,40 +87,28 @@ class CudaMemory(DeviceMemory):
 
     @contextmanager
     def _tracing(self, usage: Usage) -> Iterator[None]:
-        """The allocator's history has the exact requests; a count of them at each operator says whose they are."""
+        """Read the requests from the allocator's history, and count them around each operator to know its own."""
         trace = Trace(self.in_use_bytes())
         spans: list[tuple[int, int]] = []
 
-        def around(name: str, call: Callable[[], Any], _: Any) -> Any:
-            if self._is_loading:
-                return call()
+        def run(operator: Any, args: Any, kwargs: dict[str, Any]) -> Any:
             begin = self._allocations() - first
-            result = call()
-            if (end := self._allocations() - first) > begin:
+            result = operator(*args, **kwargs)
+            if (end := self._allocations() - first) > begin and not self._is_loading:
                 if self._owner is not None:
                     trace.owners[len(trace.operators)] = self._owner
-                trace.operators.append(name)
+                trace.operators.append(operator.__name__)
                 spans.append((begin, end))
             return result
 
-        users_history = torch._C._cuda_isHistoryEnabled()
-        if not users_history:
-            torch.cuda.memory._record_memory_history("all", context=None)
-        try:
-            skip, first = len(self._history()), self._allocations()
-            with OperatorWatch(around):
+        with cuda_internals.allocator_history(self.device) as history:
+            first = self._allocations()
+            with OperatorMode(run):
                 yield
-            trace.events = _events(self._history()[skip:], spans)
-            trace.earlier_allocations = max(0, self._allocations_at_last_load - first)
-            if sum(event.nbytes > 0 for event in trace.events) == self._allocations() - first:
-                usage.trace = trace  # otherwise the user's own recording keeps too little
-        finally:
-            if not users_history:
-                torch.cuda.memory._record_memory_history(None)
-
-    def _history(self) -> list[dict[str, Any]]:
-        traces = torch.cuda.memory._snapshot()["device_traces"]
-        return list(traces[self.device.index]) if self.device.index < len(traces) else []
+            trace.events = _events(history(), spans)
+        trace.earlier_allocations = max(0, self._allocations_at_last_load - first)
+        if sum(event.nbytes > 0 for event in trace.events) == self._allocations() - first:
+            usage.trace = trace  # otherwise the user's own recording keeps too little
 
     @contextmanager
     def loading(self) -> Iterator[None]:
@@ -141,10 +133,9 @@ class CudaMemory(DeviceMemory):
         return f"{socket.gethostname()}/{torch.cuda.get_device_properties(self.device).uuid}"
 
     def may_defragment(self) -> bool:
-        is_native = torch.cuda.get_allocator_backend() == "native"
-        return is_native and not torch.cuda.memory._snapshot()["allocator_settings"]["expandable_segments"]
+        return torch.cuda.get_allocator_backend() == "native" and not cuda_internals.has_expandable_segments()
 
-    def rehearse(self, forecast: Forecast, batch_size: int, budget_bytes: int) -> bool:
+    def replay_allocations(self, forecast: Forecast, batch_size: int, budget_bytes: int) -> bool:
         addresses: dict[int, int] = {}
         with self.capped(budget_bytes), torch.cuda.device(self.device):
             try:
@@ -179,18 +170,18 @@ class CudaMemory(DeviceMemory):
         if self._start_bytes is not None and self.in_use_bytes() > self._start_bytes:
             pools = {tuple(segment["segment_pool_id"]) for segment in torch.cuda.memory_snapshot()}
             if pools <= {(0, 0)}:
-                torch._C._cuda_clearCublasWorkspaces()
+                cuda_internals.free_cublas_workspaces()
         self.empty_cache()
 
 
 def _replay(moves: Sequence[Move], batch_size: int, addresses: dict[int, int]) -> None:
-    """In a step that is played again, a block that it leaves behind takes the place of the last one."""
+    """Allocate and free as the moves say. A block that outlived the last replay is freed when it is taken again."""
     for block, curve, stream, _ in moves:
         if (address := addresses.pop(block, None)) is not None:
             torch.cuda.caching_allocator_delete(address)
         if curve is not None:
             nbytes = max(1, round(curve.at(batch_size)))
-            addresses[block] = torch._C._cuda_cudaCachingAllocator_raw_alloc(nbytes, stream)
+            addresses[block] = cuda_internals.allocate(nbytes, stream)
 
 
 def _events(history: list[dict[str, Any]], spans: list[tuple[int, int]]) -> list[Event]:

@@ -11,16 +11,16 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
-from autobatch.forecast import Forecast, Trace
+from autobatch.memory.forecast import Forecast, Trace
 from autobatch.memory.storages import bytes_of
 
-MOST_STEPS = 5  # that are run or rehearsed while waiting for an allocator's cache to stop growing
+MOST_STEPS = 5  # that are run or replayed while waiting for an allocator's cache to stop growing
 _NEGLIGIBLE_SHARE = 0.003
 
 
 @dataclass
 class Usage:
-    """What a measured stretch of work held at most. Filled in when it ends, also by an error."""
+    """The most memory that some work held. It is filled in when the work ends, even by an error."""
 
     peak_bytes: int | None = None  # what counts against the limit: reserved bytes on a GPU
     tensor_peak_bytes: int | None = None
@@ -28,7 +28,7 @@ class Usage:
 
 
 class DeviceMemory(ABC):
-    """One device. A figure that it cannot give is None."""
+    """The memory of one device. A figure that the device cannot give is None."""
 
     # Whether a size can fail although its tensors add up to less than the limit.
     fragments = True
@@ -51,7 +51,7 @@ class DeviceMemory(ABC):
     def measure(self, *, trace: bool = False) -> AbstractContextManager[Usage]:
         """Measure the enclosed work. With `trace`, record each allocation if the device can."""
 
-    def take_stock(self, known: Sequence[Tensor], limit_bytes: int | None) -> None:
+    def collect_if_needed(self, known: Sequence[Tensor], limit_bytes: int | None) -> None:
         """Collect garbage, which is slow, only if enough memory is held beside the `known` tensors to matter."""
         unexplained_bytes = (self.in_use_bytes() or 0) - bytes_of(known, self.device)
         if unexplained_bytes > _NEGLIGIBLE_SHARE * (limit_bytes or self.limit_bytes() or 0):
@@ -88,8 +88,8 @@ class DeviceMemory(ABC):
         """Whether the allocator has a setting against fragmentation that is not in use."""
         return False
 
-    def rehearse(self, forecast: Forecast, batch_size: int, budget_bytes: int) -> bool:
-        """Whether the forecast allocations would succeed, fragmentation included. Computes nothing."""
+    def replay_allocations(self, forecast: Forecast, batch_size: int, budget_bytes: int) -> bool:
+        """Make the forecast step's allocations without computing, and say whether they all succeeded."""
         return True
 
     def allocator_retries(self) -> int:
@@ -106,16 +106,12 @@ class DeviceMemory(ABC):
     def empty_cache(self) -> None:  # noqa: B027
         """Hand unused memory back to the system."""
 
-    def collect_garbage(self) -> int:
-        """The bytes that this freed, as far as the device counts them."""
+    def release(self) -> int:
+        """Free what a failed step left behind. Returns the bytes of tensors freed, as far as the device counts them."""
         before = self.in_use_bytes() or 0
         gc.collect()
-        return before - (self.in_use_bytes() or 0)
-
-    def release(self) -> None:
-        """Free what a failed step left behind."""
-        gc.collect()
         self.empty_cache()
+        return before - (self.in_use_bytes() or 0)
 
     def rewind(self) -> None:
         """Return to the level at which the search began."""

@@ -1,4 +1,4 @@
-"""Byte-exact traces of the CPU allocator, read from the profiler's memory events."""
+"""Byte-exact traces of the CPU allocator, read through the profiler's private names, which `is_busy` checks."""
 
 from __future__ import annotations
 
@@ -8,9 +8,9 @@ from contextlib import contextmanager
 from typing import Any
 
 import torch
-from torch._C._profiler import ProfilerActivity, RecordScope, _ExtraFields_TorchOp
 
-from autobatch.forecast import BETWEEN_OPERATORS, Event, Trace
+from autobatch.memory.forecast import BETWEEN_OPERATORS, Event, Trace
+from autobatch.torch_internals import require
 
 LOADING, OWNER = "autobatch::loading", "autobatch::module:"
 _ALLOCATION = "[memory]"
@@ -18,6 +18,8 @@ _ALLOCATION = "[memory]"
 
 def is_busy() -> bool:
     """Whether the user is profiling. A second profiler would end their recording."""
+    require(torch.autograd, "_profiler_enabled _prepare_profiler _enable_profiler _disable_profiler")
+    require(torch._C, "_profiler.RecordScope _profiler._ExtraFields_TorchOp")
     return bool(torch.autograd._profiler_enabled())
 
 
@@ -25,8 +27,8 @@ def is_busy() -> bool:
 def recording(trace: Trace, *, name_operators: bool) -> Iterator[None]:
     """Add the enclosed work's allocations to `trace`. Naming the operators doubles the cost."""
     config = torch.autograd.profiler.profile(profile_memory=True, use_kineto=True).config()
-    activities = {ProfilerActivity.CPU}
-    scopes = set() if name_operators else {RecordScope.USER_SCOPE}
+    activities = {torch.profiler.ProfilerActivity.CPU}
+    scopes = set() if name_operators else {torch._C._profiler.RecordScope.USER_SCOPE}
     with _quiet():
         torch.autograd._prepare_profiler(config, activities)
     torch.autograd._enable_profiler(config, activities, scopes)  # type: ignore[call-arg]
@@ -76,6 +78,6 @@ def _read(events: Iterable[Any], trace: Trace, live: dict[int, int], operator: i
 def _is_operator(event: Any) -> bool:
     """Annotations, such as the one that DDP puts around a whole forward pass, are too coarse to line traces up."""
     fields = event.extra_fields
-    return isinstance(fields, _ExtraFields_TorchOp) and (
-        fields.scope != RecordScope.USER_SCOPE or event.name == LOADING
+    return isinstance(fields, torch._C._profiler._ExtraFields_TorchOp) and (
+        fields.scope != torch._C._profiler.RecordScope.USER_SCOPE or event.name == LOADING
     )

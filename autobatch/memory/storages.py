@@ -1,4 +1,4 @@
-"""From tensors to the memory that they hold."""
+"""Finding and measuring the storages behind tensors."""
 
 from __future__ import annotations
 
@@ -9,7 +9,8 @@ from itertools import compress
 
 import torch
 from torch import Tensor, UntypedStorage
-from torch.utils._python_dispatch import is_traceable_wrapper_subclass
+
+from autobatch.torch_internals import has_storage, is_wrapper_subclass, sparse_parts, use_count, without_torch_function
 
 
 def is_leaf(tensor: Tensor) -> bool:
@@ -19,21 +20,26 @@ def is_leaf(tensor: Tensor) -> bool:
         return False
 
 
+def clear_gradients(tensors: Iterable[Tensor]) -> None:
+    for tensor in filter(is_leaf, tensors):
+        tensor.grad = None
+
+
 def dense_parts(tensor: Tensor) -> Iterator[Tensor]:
     """The ordinary tensors behind a tensor: itself, a DTensor's local shard, a sparse one's indices and values."""
     if torch.nn.parameter.is_lazy(tensor):
         return
-    if is_traceable_wrapper_subclass(tensor):
+    if is_wrapper_subclass(tensor):
         for name in tensor.__tensor_flatten__()[0]:
             if isinstance(inner := getattr(tensor, name), Tensor):
                 yield from dense_parts(inner)
     elif tensor.is_sparse:
-        yield from (tensor._indices(), tensor._values())
+        yield from sparse_parts(tensor)
     elif tensor.layout in (torch.sparse_csr, torch.sparse_bsr):
         yield from (tensor.crow_indices(), tensor.col_indices(), tensor.values())
     elif tensor.layout in (torch.sparse_csc, torch.sparse_bsc):
         yield from (tensor.ccol_indices(), tensor.row_indices(), tensor.values())
-    elif torch._C._has_storage(tensor) and type(tensor).__torch_dispatch__ is Tensor.__torch_dispatch__:
+    elif has_storage(tensor) and type(tensor).__torch_dispatch__ is Tensor.__torch_dispatch__:
         yield tensor
 
 
@@ -57,7 +63,7 @@ def free_unshared(tensors: Iterable[Tensor]) -> None:
     parts = {id(part): part for tensor in tensors if tensor.layout == torch.strided for part in dense_parts(tensor)}
     holders = Counter(part.untyped_storage() for part in parts.values())
     for storage, count in holders.items():
-        if storage.resizable() and torch._C._storage_Use_Count(storage._cdata) == count + 1:  # one is `storage` itself
+        if storage.resizable() and use_count(storage) == count:
             storage.resize_(0)
 
 
@@ -67,7 +73,7 @@ def live_storages(device: torch.device, known: Iterable[Tensor] = ()) -> list[Un
     After `gc.freeze()`, the tensors from before it are found only if they are `known`.
     """
     things, kinds = gc.get_objects(), _with_subclasses(Tensor)
-    with torch._C.DisableTorchFunction():
+    with without_torch_function():
         tensors = [*known, *compress(things, map(kinds.__contains__, map(type, things)))]  # there may be millions
         gradients = [tensor.grad for tensor in tensors if is_leaf(tensor) and tensor.grad is not None]
         return storages_of(tensors + gradients, device)

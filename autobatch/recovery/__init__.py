@@ -1,1 +1,1 @@
-"""What the search and the guard both do after a failure."""
+"""Recognising an out-of-memory error, and cleaning up after it."""

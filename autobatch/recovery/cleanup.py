@@ -8,11 +8,10 @@ import torch
 from torch import Tensor, nn
 from torch.optim import Optimizer
 
-from autobatch.memory.backends import memory_of
+from autobatch.distributed.model import WrappedModel
 from autobatch.memory.device import DeviceMemory
-from autobatch.memory.storages import is_leaf
-from autobatch.parallel.model import WrappedModel
-from autobatch.recovery.optimizers import as_optimizers, parameters_of
+from autobatch.memory.storages import clear_gradients
+from autobatch.state.optimizers import as_optimizers, parameters_of
 
 
 def reshard_and_cleanup(model: nn.Module, optimizer: Optimizer | Iterable[Optimizer] | None = None) -> None:
@@ -24,23 +23,22 @@ def reshard_and_cleanup(model: nn.Module, optimizer: Optimizer | Iterable[Optimi
     """
     optimizers = as_optimizers(optimizer)
     wrapped = WrappedModel(model)
-    is_meta = any(parameter.is_meta for parameter in model.parameters())
-    clean_up(wrapped, parameters_of(optimizers), memory_of(torch.device("cpu") if is_meta else wrapped.device()))
+    if any(parameter.is_meta for parameter in model.parameters()):
+        wrapped.device = torch.device("cpu")
+    clean_up(wrapped, parameters_of(optimizers))
 
 
-def clean_up(model: WrappedModel, other_parameters: Iterable[Tensor], memory: DeviceMemory) -> None:
-    memory.synchronize()
-    make_room(other_parameters, memory)  # before the reset, because DDP's new buckets need it
+def clean_up(model: WrappedModel, other_parameters: Iterable[Tensor]) -> None:
+    model.memory.synchronize()
+    make_room(other_parameters, model.memory)  # before the reset, because DDP's new buckets need it
     with torch.inference_mode(False):  # or those buckets could never be trained with
         model.reset()
-    memory.empty_cache()
+    model.memory.empty_cache()
 
 
 def make_room(parameters: Iterable[Tensor], memory: DeviceMemory) -> None:
     """The part of cleaning up that is safe while collectives are still under way."""
-    for parameter in parameters:
-        if is_leaf(parameter):
-            parameter.grad = None
+    clear_gradients(parameters)
     for device in {torch.device("cpu"), memory.device}:
         _flush_autograd_queue(device)
     torch.clear_autocast_cache()

@@ -3,26 +3,27 @@
 from __future__ import annotations
 
 import gc
-import sys
 from collections.abc import Iterator
 from contextlib import contextmanager, nullcontext
 from typing import Any
 
 import torch
 
+from autobatch.torch_internals import dynamo
+
 _NEVER = 2**31 - 1
 
 
 @contextmanager
 def uncompiled() -> Iterator[None]:
-    """For probes: each new size would cost a compilation, and count against torch's limit on those."""
-    with torch.compiler.set_stance("force_eager") if "torch._dynamo" in sys.modules else nullcontext():
+    """Run compiled models eagerly. Each new size would cost a compilation, and count against the recompile limit."""
+    with torch.compiler.set_stance("force_eager") if dynamo() else nullcontext():
         yield
 
 
 @contextmanager
-def garbage_kept() -> Iterator[None]:
-    """Put off Python's full collections, so that a trial cannot pass by the luck of meeting one.
+def garbage_collection_paused() -> Iterator[None]:
+    """Pause Python's full garbage collections during a trial, because training may run many steps without one.
 
     At a graph break, compiling leaves the live tensors in a reference cycle. A first compilation makes enough objects
     to set off a full collection. One from torch's cache does not, and training then carries them for many steps.
@@ -36,7 +37,7 @@ def garbage_kept() -> Iterator[None]:
 
 
 class CompilationWatch:
-    """A context manager, which may be entered again and again."""
+    """A reusable context manager that notes whether `torch.compile` compiled anything inside it."""
 
     def __init__(self) -> None:
         self.has_compiled = False
@@ -44,7 +45,7 @@ class CompilationWatch:
 
     def __enter__(self) -> None:
         self.has_compiled = False
-        self._handler = getattr(sys.modules.get("torch._dynamo"), "callback_handler", None)
+        self._handler = (compiler := dynamo()) and compiler.callback_handler
         if self._handler is not None:
             self._handler.register_start_callback(self._note)
 
@@ -59,7 +60,7 @@ class CompilationWatch:
     def describe(self) -> str:
         if not self.has_compiled:
             return "Nothing was compiled in this step."
-        metrics = sys.modules["torch._dynamo.utils"].get_compilation_metrics()
+        metrics = dynamo().utils.get_compilation_metrics()
         latest = next((entry for entry in reversed(metrics) if entry.is_forward), None)
         if reason := getattr(latest, "recompile_reason", None):
             return f"torch.compile recompiled in this step, because: {reason.strip().splitlines()[0]}"

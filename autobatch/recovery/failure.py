@@ -5,7 +5,9 @@ from __future__ import annotations
 import re
 import traceback
 from dataclasses import dataclass
+from typing import Any
 
+from autobatch.distributed.abort import StoppedByPeer
 from autobatch.recovery.oom import Cause, cause_of, message_of
 from autobatch.units import read_bytes
 
@@ -22,7 +24,7 @@ _FIGURES = {
 
 @dataclass(frozen=True)
 class Failure:
-    """The figures are those in the error's text, where it has them."""
+    """An error that an attempt recovered from, with the figures that its text gives."""
 
     cause: Cause
     message: str
@@ -32,11 +34,14 @@ class Failure:
     allowed_bytes: int | None = None
     allocated_bytes: int | None = None
     unused_reserved_bytes: int | None = None
+    is_own: bool = True  # False if it was another rank that failed
 
     @classmethod
     def of(cls, error: BaseException) -> Failure:
+        if isinstance(error, StoppedByPeer):
+            return cls(Cause.OTHER, "Another rank ran out of memory.", is_own=False)
         message = message_of(error)
-        figures = {
+        figures: dict[str, Any] = {
             name: read_bytes(*filter(None, match.groups()))
             for name, pattern in _FIGURES.items()
             if (match := pattern.search(message))
@@ -45,7 +50,7 @@ class Failure:
 
     @property
     def is_fragmentation(self) -> bool:
-        """Whether the request would have fitted, had the reserved but unused memory been in one piece."""
+        """Whether the request would have fitted, had the reserved but unused memory been in one block."""
         if self.requested_bytes is None or not self.unused_reserved_bytes:
             return False
         free = self.free_bytes or 0
@@ -54,7 +59,7 @@ class Failure:
         return self.requested_bytes <= self.unused_reserved_bytes + max(free, 0)
 
 
-def let_go(error: BaseException) -> None:
+def clear_frames(error: BaseException) -> None:
     """Clear the frames of an error and of those raised with it, so that whoever still holds it pins no tensor."""
     pending, seen = [error], set()
     while pending:

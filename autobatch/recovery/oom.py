@@ -14,6 +14,8 @@ from autobatch.errors import AutobatchError, InvalidArgumentError
 
 
 class Cause(enum.Enum):
+    """What an error says about memory."""
+
     OUT_OF_MEMORY = "out of memory"
     SIZE_LIMIT = "too large for a kernel"
     MAYBE_MEMORY = "a library error that may be lack of memory"
@@ -82,6 +84,11 @@ def register_oom_pattern(pattern: str) -> RemovableHandle:
     handle = RemovableHandle(_user_patterns)
     _user_patterns[handle.id] = compiled
     return handle
+
+
+def may_be_oom(error: BaseException) -> bool:
+    """`is_oom`, or a library error that only sometimes means memory."""
+    return cause_of(error) in (Cause.OUT_OF_MEMORY, Cause.SIZE_LIMIT, Cause.MAYBE_MEMORY)
 
 
 def cause_of(error: BaseException) -> Cause:

@@ -11,13 +11,13 @@ from torch import nn
 from torch.optim import Optimizer
 
 from autobatch.data.costliest import checked_lengths
-from autobatch.parallel.model import WrappedModel
-from autobatch.recovery.optimizers import as_optimizers
+from autobatch.distributed.model import WrappedModel
 from autobatch.report import Report
-from autobatch.search.calls import LossFunction
-from autobatch.search.session import search
-from autobatch.search.workload import Workload
+from autobatch.search.stages import search
 from autobatch.settings import SearchSettings
+from autobatch.state.optimizers import as_optimizers
+from autobatch.step.inferred import LossFunction
+from autobatch.step.undecorated import UndecoratedStep
 
 Arguments = ParamSpec("Arguments")
 
@@ -76,31 +76,11 @@ def tune(
     Raises:
         NothingFitsError: The smallest size does not fit.
     """
-    settings = SearchSettings.checked(
-        mode=mode,
-        memory_limit=memory_limit,
-        headroom=headroom,
-        start=start,
-        min_batch_size=min_batch_size,
-        max_batch_size=max_batch_size,
-        multiple_of=multiple_of,
-        objective=objective,
-        timing_seconds=timing_seconds,
-        scan_seconds=scan_seconds,
-        try_remedies=try_remedies,
-        cache=cache,
-        progress=progress,
+    settings = SearchSettings.among(locals())
+    whole_step = UndecoratedStep(
+        WrappedModel(model), step, loss_fn=loss_fn, optimizers=as_optimizers(optimizer), is_training=mode == "train"
     )
-    wrapped = WrappedModel(model)
-    workload = Workload(
-        model,
-        wrapped.device(),
-        step=step,
-        loss_fn=loss_fn,
-        optimizers=as_optimizers(optimizer),
-        is_training=mode == "train",
-    )
-    return search(wrapped, loader, workload, settings, None if lengths is None else checked_lengths(lengths))
+    return search(whole_step, loader, settings, None if lengths is None else checked_lengths(lengths))
 
 
 def _size_only(full: Callable[Arguments, Report]) -> Callable[Arguments, int]:

@@ -14,19 +14,14 @@ from autobatch.data.buckets import BUCKET_RATIO, BudgetSampler
 from autobatch.data.costliest import checked_lengths, cost_of, extents_of
 from autobatch.data.loaders import is_prepared
 from autobatch.data.sources import check_lengths_cover, keys_of
+from autobatch.distributed.coordinator import current_coordinator
 from autobatch.errors import InvalidArgumentError
-from autobatch.parallel.ranks import current_ranks
-from autobatch.recovery.randomness import Generators
-from autobatch.recovery.reachable import stateful_objects
 from autobatch.search.api import tune
-from autobatch.settings import Settings
+from autobatch.settings import Keywords
+from autobatch.state.reachable import objects_near
+from autobatch.state.rng import RandomGenerators
 
 _SCAN_SECONDS = 1.0
-
-
-class _Order(Settings):
-    shuffle: bool
-    seed: int
 
 
 def budget_sampler(
@@ -52,7 +47,7 @@ def budget_sampler(
         headroom: Larger than the search's, because changing shapes fragment a GPU's memory.
         **search: Further keywords of `tune`, such as `step`, `optimizer`, `memory_limit` and `max_batch_size`.
     """
-    _Order.checked(shuffle=shuffle, seed=seed)
+    Keywords.checked(shuffle=shuffle, seed=seed)
     if not isinstance(loader, DataLoader) or is_prepared(loader) or isinstance(loader.dataset, IterableDataset):
         raise InvalidArgumentError("budget_sampler needs a plain DataLoader over a map-style data set.")
     if loader.batch_sampler is None or not (by_key := _lengths_by_key(loader, lengths)):
@@ -60,7 +55,7 @@ def budget_sampler(
     keys = sorted(by_key, key=by_key.__getitem__)
     rising = [by_key[key] for key in keys]
     rows_by_length = {}
-    for length in _anchors(rising):
+    for length in _lengths_to_measure(rising):
         # As many samples as are this short, all of them about this long.
         count = bisect_right(rising, length)
         alike = keys[bisect_left(rising, length / BUCKET_RATIO) : count][::-1]
@@ -72,20 +67,20 @@ def budget_sampler(
         rows_by_length[length] = tune(
             model, probe, headroom=headroom, **{"scan_seconds": _SCAN_SECONDS, **search}
         ).batch_size
-    ranks = current_ranks()
+    coordinator = current_coordinator()
     return BudgetSampler(
         by_key,
         rows_by_length,
         min_batch_size=search.get("min_batch_size", 1),
         shuffle=shuffle,
         seed=seed,
-        rank=ranks.rank,
-        world_size=ranks.world_size,
+        rank=coordinator.rank,
+        world_size=coordinator.world_size,
     )
 
 
 def _lengths_by_key(loader: DataLoader[Any], lengths: Sequence[int] | None) -> dict[int, int]:
-    restore_generators = Generators([], stateful_objects([loader])).save()
+    restore_generators = RandomGenerators([], objects_near([loader])).save()
     try:
         keys = sorted(set(keys_of(loader)[0]))
         if lengths is None:
@@ -97,7 +92,7 @@ def _lengths_by_key(loader: DataLoader[Any], lengths: Sequence[int] | None) -> d
         restore_generators()
 
 
-def _anchors(rising: list[int]) -> list[int]:
+def _lengths_to_measure(rising: list[int]) -> list[int]:
     """The longest length, then each time the shortest that is at least half the last, or else the next below it."""
     anchors = [rising[-1]]
     while anchors[-1] > rising[0]:

@@ -14,10 +14,10 @@ import torch
 from pydantic import BaseModel, ValidationError
 
 from autobatch.data.costliest import extents_of
-from autobatch.recovery.optimizers import plain_optimizer
 from autobatch.report import Report
 from autobatch.search.trial import TrialRunner
 from autobatch.settings import SearchSettings
+from autobatch.state.optimizers import plain_optimizer
 
 logger = logging.getLogger("autobatch")
 _START = b'{"format_version":1,'
@@ -25,12 +25,14 @@ _UNKEYED_SETTINGS = {"cache", "progress", "scan_seconds", "timing_seconds"}
 
 
 class _File(BaseModel):
+    """The cache as it is stored."""
+
     format_version: Literal[1]
     reports: dict[str, Report]
 
 
 class Cache:
-    """Any trouble with the file is a warning, since a search can always be run."""
+    """One key's entry in the file. Any trouble with the file is a warning, since a search can always be run."""
 
     def __init__(self, path: Path, key: str) -> None:
         self._path, self._key = path, key
@@ -75,16 +77,16 @@ def _is_someone_elses(content: bytes) -> bool:
 
 
 def key_of(runner: TrialRunner, settings: SearchSettings, world_size: int) -> str:
-    """Leaves out what changes during training and not memory, such as weights and learning rates."""
+    """A hash of all that decides the answer. Weights' values and learning rates do not, and are left out."""
     model, device = runner.model.module, runner.memory.device
     tensors = [*model.named_parameters(), *model.named_buffers()]
     is_lazy = torch.nn.parameter.is_lazy
     description = [
         [(name, type(module).__name__) for name, module in model.named_modules()],
         [(name, is_lazy(t) or (t.shape, t.dtype, t.requires_grad)) for name, t in tensors],
-        [_identity(function) for function in runner.workload.functions()],
+        [_identity(function) for function in runner.step.functions()],
         (list(extents_of(runner.source.draw(2)).items()), runner.source.count, runner.source.prefetched_batches),
-        [_optimizer_identity(plain_optimizer(optimizer)) for optimizer in runner.snapshot.optimizers],
+        [_optimizer_identity(plain_optimizer(optimizer)) for optimizer in runner.state.optimizers],
         torch.is_autocast_enabled(device.type) and torch.get_autocast_dtype(device.type),
         (device.type, runner.memory.name(), runner.memory.total_bytes(), world_size, torch.__version__),
         [(name, value) for name, value in settings if name not in _UNKEYED_SETTINGS],

@@ -7,8 +7,8 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from typing import NamedTuple
 
-from autobatch import forecast
-from autobatch.forecast import Forecast, Trace
+from autobatch.memory import forecast
+from autobatch.memory.forecast import Forecast, Trace
 from autobatch.settings import SearchSettings
 
 _TINY_PROBE_STEPS = (0, 1, 3, 5)  # above the first probe; the last replaces a first that ran differently
@@ -18,16 +18,20 @@ _GUIDED_TRIALS = 4
 _BLIND_GROWTH = 4
 _BISECTION_TOLERANCE = 0.01
 _FIRST_RETREAT = 0.03
-_REHEARSAL_STEP, _REHEARSALS = 0.01, 24
+_REPLAY_STEP, _MOST_REPLAYS = 0.01, 24
 
 
 class Request(NamedTuple):
+    """A batch size to run. A probe is a small one, run eagerly and traced for the forecast."""
+
     batch_size: int
     is_probe: bool = False
 
 
 @dataclass(frozen=True)
 class Outcome:
+    """What the controller is told of a trial."""
+
     request: Request
     fits: bool
     limit_bytes: int | None  # as known after the trial
@@ -35,13 +39,17 @@ class Outcome:
     reached_bytes: int | None = None  # if the allocator refused it: the most that tensors held, with the request
     is_memory: bool = True  # False for a kernel's size limit, from which no headroom need be kept
     trace: Trace | None = None
-    needed_bytes: int | None = None  # with fragmentation, for a step that no rehearsal stands for: a compiled one
+    needed_bytes: int | None = None  # with fragmentation, for a compiled step, which the forecast cannot replay
 
 
 class Controller:
     """Probes, forecasts, and descends from the forecast. Where trials contradict the forecast, it bisects.
 
-    `fragments` says that sizes fail a little below the forecast; `rehearse` then foretells which, at little cost.
+    Args:
+        ceiling: The largest size in question.
+        fragments: Sizes may fail a little below the forecast.
+        replay: Says, without computing, whether a size's forecast allocations fit in so many bytes.
+        is_confirming: The ceiling has passed on each rank alone, so a size that fails now is nearly right.
     """
 
     def __init__(
@@ -51,22 +59,23 @@ class Controller:
         limit_bytes: int | None,
         *,
         fragments: bool = False,
-        rehearse: Callable[[Forecast, int, int], bool] = lambda *_: True,
+        replay: Callable[[Forecast, int, int], bool] = lambda *_: True,
+        is_confirming: bool = False,
     ) -> None:
         self.ceiling = ceiling
         self.limit_bytes = limit_bytes
         self.outcomes: list[Outcome] = []
         self._settings = settings
-        self._fragments = fragments
-        self._rehearse = rehearse
-        self._rehearsed: dict[tuple[int, int], bool] = {}
+        self._fragments, self._is_confirming = fragments, is_confirming
+        self._replay, self._starts_at_ceiling = replay, is_confirming or settings.start is not None
+        self._replayed: dict[tuple[int, int], bool] = {}
         self._traces: dict[int, Trace] = {}
         self._fitted: Forecast | None = None
-        self._is_forecast_borne_out = False
+        self._is_forecast_confirmed = False
 
     @property
     def budget_bytes(self) -> int | None:
-        return None if self.limit_bytes is None else int(self.limit_bytes * (1 - self._settings.headroom))
+        return self._settings.budget_bytes(self.limit_bytes)
 
     @property
     def forecast(self) -> Forecast | None:
@@ -83,7 +92,7 @@ class Controller:
         self._fitted = forecast.fit(self._traces)
         if before and self._fitted and batch_size >= _KERNELS_SETTLE_AT:
             far = 8 * batch_size
-            self._is_forecast_borne_out = math.isclose(
+            self._is_forecast_confirmed = math.isclose(
                 before.peak_bytes(far), self._fitted.peak_bytes(far), rel_tol=2e-3
             )
 
@@ -105,7 +114,7 @@ class Controller:
     def answer(self) -> int:
         """The size to use, or 0 if none fits."""
         best = max(self._passed(confirmed=True), default=0)
-        if best and self.is_bound_by_errors and self.smallest_failure().is_memory and not self._was_allocator():
+        if best and self.is_bound_by_errors and self.smallest_failure().is_memory and not self._is_near_miss():
             # No figure says where the limit lies, so the headroom comes out of the size.
             spared = self._settings.round_down(best - int(best * self._settings.headroom))
             return max(self._settings.smallest_batch_size, spared)
@@ -122,9 +131,10 @@ class Controller:
     def smallest_failure(self) -> Outcome:
         return min(self._failures(), key=lambda outcome: outcome.request.batch_size)
 
-    def _was_allocator(self) -> bool:
-        """Whether the smallest failure came from a capped allocator, whose cap had the headroom in it already."""
-        return self._fragments and self.limit_bytes is not None and self.smallest_failure().reached_bytes is not None
+    def _is_near_miss(self) -> bool:
+        """Whether the smallest failure was against a known limit, which had the headroom in it already."""
+        is_capped = self._fragments and self.limit_bytes is not None
+        return self._is_confirming or (is_capped and self.smallest_failure().reached_bytes is not None)
 
     def _failures(self) -> list[Outcome]:
         budget = math.inf if self.budget_bytes is None else self.budget_bytes
@@ -141,7 +151,7 @@ class Controller:
         return [size for size, is_probe in requests if size <= top and not (confirmed and is_probe)]
 
     def _next_probe(self, top: int) -> int | None:
-        if self._settings.start is not None or any(not outcome.request.is_probe for outcome in self.outcomes):
+        if self._starts_at_ceiling or any(not outcome.request.is_probe for outcome in self.outcomes):
             return None
         done = [outcome.request.batch_size for outcome in self.outcomes]
         if done and self.outcomes[0].trace is None:
@@ -154,7 +164,7 @@ class Controller:
         if not middle_done and len(forecast.comparable(self._traces)) < 3 and len(done) < len(tiny):
             return tiny[len(done)] if tiny[len(done)] <= (guess if len(done) > 1 else top) and first < top else None
         # With fragmentation, the full trials that follow decide anyway.
-        if self._fragments or self._is_forecast_borne_out or not self._fitted or middle_done >= 2:
+        if self._fragments or self._is_forecast_confirmed or not self._fitted or middle_done >= 2:
             return None
         largest = max(self._passed(confirmed=False), default=0)
         size = max(guess * _MIDDLE_PROBE_SHARES[middle_done], _KERNELS_SETTLE_AT, largest + max(step, 2))
@@ -181,7 +191,7 @@ class Controller:
         """Where to try next. A value not above `confirmed` ends the search."""
         passed = max(self._passed(confirmed=False), default=0)
         failures, guess = self._failures(), self._guess()
-        if not failures and self._settings.start is not None:
+        if not failures and self._starts_at_ceiling:
             return top
         # A forecast that keeps pointing near the same size, and is wrong each time, is no longer followed.
         tried = [size for size, is_probe in (outcome.request for outcome in self.outcomes) if not is_probe]
@@ -192,13 +202,13 @@ class Controller:
         if not failures:
             reach = top if self._fitted and guess is not None else max(passed * _BLIND_GROWTH, 2)
             if guess is not None and is_guided:
-                return self._worth_trying(self._rehearsed_size(min(guess, reach)), confirmed, top, tolerance)
+                return self._worth_trying(self._replayed_size(min(guess, reach)), confirmed, top, tolerance)
             return min(reach, 2 * passed) if guess is not None else reach
         if guess is not None and guess <= top and is_guided:
-            return self._worth_trying(self._rehearsed_size(guess), confirmed, top, tolerance)
-        if self._was_allocator():
+            return self._worth_trying(self._replayed_size(guess), confirmed, top, tolerance)
+        if self._is_near_miss():
             if not confirmed:
-                return max(passed, self._rehearsed_size(self._retreat(top)))
+                return max(passed, self._replayed_size(self._retreat(top)))
         else:
             tolerance = _BISECTION_TOLERANCE
         if passed and top <= passed * (1 + tolerance):
@@ -208,7 +218,7 @@ class Controller:
 
     def _tolerance(self) -> float:
         """The gain in size that is not worth another trial."""
-        if not (self._fragments and self._settings.headroom):
+        if not (self._is_confirming or (self._fragments and self._settings.headroom)):
             return 0.015
         return 0.1 if self._is_compiled() else 0.04
 
@@ -220,7 +230,7 @@ class Controller:
         return batch_size if batch_size == top or batch_size > confirmed * (1 + tolerance) else confirmed
 
     def _retreat(self, top: int) -> int:
-        """A size below one that fragmentation defeated: lower each time, and no more than the allocator reached."""
+        """A size below one that only just failed: lower each time, and no more than the allocator reached."""
         failed = sum(not outcome.request.is_probe for outcome in self._failures())
         size = int((top + 1) * max(0.5, 1 - _FIRST_RETREAT * 2 ** (failed - 1)))
         model, reached = self.forecast, self.smallest_failure().reached_bytes
@@ -228,22 +238,22 @@ class Controller:
             size = min(size, max(model.largest_batch_size(reached), size // 2))
         return size
 
-    def _rehearsed_size(self, batch_size: int) -> int:
-        """The first size from here down whose rehearsal passes. Without one, the size itself."""
+    def _replayed_size(self, batch_size: int) -> int:
+        """The first size from here down whose allocations can be replayed. If none can, the size itself."""
         model, budget = self._fitted, self.budget_bytes
         if not self._fragments or model is None or budget is None or abs(self._correction(model) - 1) > 0.05:
             return batch_size
         if self._is_compiled():  # the moves are those of the uncompiled step
             return batch_size
         size = self._settings.round_down(batch_size)
-        for rehearsal in range(_REHEARSALS):
+        for replays in range(_MOST_REPLAYS):
             if size < self._settings.smallest_batch_size:
                 break
-            if (size, budget) not in self._rehearsed:
+            if (size, budget) not in self._replayed:
                 # Training has the headroom too. With it the cache is flushed later, which can turn out worse.
                 caps = sorted({budget, self.limit_bytes or budget})
-                self._rehearsed[size, budget] = all(self._rehearse(model, size, cap) for cap in caps)
-            if self._rehearsed[size, budget]:
+                self._replayed[size, budget] = all(self._replay(model, size, cap) for cap in caps)
+            if self._replayed[size, budget]:
                 return size
-            size = self._settings.round_down(size - max(1, size * _REHEARSAL_STEP * (1 + rehearsal // 8)))
+            size = self._settings.round_down(size - max(1, size * _REPLAY_STEP * (1 + replays // 8)))
         return batch_size

@@ -1,4 +1,4 @@
-"""What a trial notes beside memory, for the report."""
+"""What a probe notes for the report: which module holds each allocation, and which gradients are never used."""
 
 from __future__ import annotations
 
@@ -11,11 +11,10 @@ import torch
 from torch import Tensor, nn
 
 from autobatch.data.structure import tensors_in
+from autobatch.distributed.model import WrappedModel
 from autobatch.memory.device import DeviceMemory
 from autobatch.memory.storages import local_bytes
-from autobatch.parallel.model import WrappedModel
-from autobatch.recovery.backward import on_backward
-from autobatch.recovery.graphs import leaves_behind
+from autobatch.step.autograd import leaves_behind, on_backward
 
 _WRAPPER_NAMES = re.compile(r"\b(_orig_mod|_fsdp_wrapped_module|_checkpoint_wrapped_module)(\.|$)")
 _LAYER_NUMBER = re.compile(r"\b\d+(?=\.)")
@@ -44,20 +43,20 @@ def modules_labelled(model: nn.Module, memory: DeviceMemory) -> Iterator[None]:
         yield
 
 
-class GradientCensus:
-    """Which of the model's weights get a gradient while something else is being optimised."""
+class IdleGradients:
+    """Notes which of the model's weights get a gradient while something else is being optimised."""
 
     def __init__(self, model: WrappedModel) -> None:
         self._model = model
         self._reached: set[int] = set()
-        self._has_other_leaves = self._is_taken = False
+        self._has_other_leaves = self._has_watched = False
 
     @contextmanager
-    def taking(self) -> Iterator[None]:
+    def watching(self) -> Iterator[None]:
         """Only the first trial is looked at."""
-        with nullcontext() if self._is_taken or self._model.is_sharded else on_backward(self._note):
+        with nullcontext() if self._has_watched or self._model.is_sharded else on_backward(self._note):
             yield
-        self._is_taken = True
+        self._has_watched = True
 
     def _note(self, tensors: Any) -> None:
         leaves = {id(leaf) for leaf in leaves_behind(tensors_in(tensors))}

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import random
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
 
 _random_state = random.getstate()
 try:  # importing rich draws from Python's generator, which the user may have seeded already
@@ -17,6 +17,8 @@ _SAMPLES_PER_UPDATE = 64
 
 
 class Display:
+    """One line that says what the search is doing."""
+
     def __init__(self, progress: Progress) -> None:
         self._progress = progress
         self._task = progress.add_task("Starting", total=None)
@@ -38,17 +40,7 @@ class Display:
 def display(wanted: bool | None) -> Iterator[Display]:
     """On stderr. With `wanted` None, only if that is a terminal."""
     console = Console(stderr=True)
-    progress = Progress(
-        SpinnerColumn(),
-        TextColumn("{task.description}"),
-        BarColumn(),
-        TimeElapsedColumn(),
-        console=console,
-        redirect_stdout=False,
-        redirect_stderr=False,
-    )
-    if console.is_terminal if wanted is None else wanted:
-        with progress:
-            yield Display(progress)
-    else:
+    columns = SpinnerColumn(), TextColumn("{task.description}"), BarColumn(), TimeElapsedColumn()
+    progress = Progress(*columns, console=console, redirect_stdout=False, redirect_stderr=False)
+    with progress if (console.is_terminal if wanted is None else wanted) else nullcontext():
         yield Display(progress)

@@ -1,108 +1,106 @@
-"""One search from start to finish, which leaves everything as it was however it ends."""
+"""The setting in which trials run, which leaves everything as it was however they end."""
 
 from __future__ import annotations
 
-import logging
-from collections.abc import Callable, Iterator, Sequence
+import threading
+from collections.abc import Iterable, Iterator
 from contextlib import ExitStack, closing, contextmanager, nullcontext, suppress
-from typing import Any
+from dataclasses import dataclass
 
 import torch
+from torch.optim import Optimizer
 from torch.optim.optimizer import register_optimizer_step_pre_hook
 
-from autobatch.data.sources import ScanOptions, source_of
-from autobatch.errors import InvalidArgumentError
-from autobatch.memory.backends import memory_of
-from autobatch.memory.device import DeviceMemory
-from autobatch.parallel.model import WrappedModel
-from autobatch.parallel.ranks import OneRank, current_ranks
+from autobatch.distributed.coordinator import Coordinator
+from autobatch.distributed.model import WrappedModel
+from autobatch.errors import AutobatchError
 from autobatch.recovery.cleanup import clean_up
 from autobatch.recovery.oom import Cause, cause_of
-from autobatch.recovery.reachable import tensors_near
-from autobatch.recovery.snapshot import Snapshot
-from autobatch.report import Report
-from autobatch.search.agreement import warm_up
-from autobatch.search.findings import nothing_fits
-from autobatch.search.progress import display
-from autobatch.search.stages import Stages
-from autobatch.search.trial import TrialRunner
-from autobatch.search.workload import Workload
-from autobatch.settings import SearchSettings
+from autobatch.search.progress import Display, display
+from autobatch.search.signals import HeldSignals
+from autobatch.state.inventory import Inventory
+from autobatch.state.optimizers import parameters_of
+from autobatch.state.saved import SavedState
 
-logger = logging.getLogger("autobatch")
+# Memory limits, the profiler and the random generators are the whole process's, so searches in threads take turns.
+_one_at_a_time = threading.RLock()
 
 
-def search(
-    model: WrappedModel, loader: Any, workload: Workload, settings: SearchSettings, lengths: Sequence[int] | None
-) -> Report:
-    """Collective, if there is a process group."""
-    model.check_parallelism()
-    memory, ranks = memory_of(model.device()), current_ranks()
-    with ExitStack() as stack:
-        stack.enter_context(torch.inference_mode(False))
-        stack.enter_context(_told_to_peers(ranks, model, memory))
-        shown = stack.enter_context(display(settings.progress if ranks.rank == 0 else False))
-        model.initialize()
-        if ranks.world_size > 1:
-            warm_up(model, memory.device)
-        roots = [*workload.optimizers, workload.step, loader]
-        snapshot = stack.enter_context(closing(Snapshot(model, memory.device, roots)))
-        stack.enter_context(_restored(model, memory, snapshot))
-        stack.enter_context(_told_to_peers(ranks, model, memory))  # again: peers must be stopped before the reset
-        source = source_of(loader, ScanOptions(settings.scan_seconds, lengths, shown.scanning))
-        if source.count < settings.smallest_batch_size:
-            raise InvalidArgumentError(
-                f"The loader has {source.count} samples, but min_batch_size={settings.min_batch_size} and "
-                f"multiple_of={settings.multiple_of} ask for at least {settings.smallest_batch_size}."
-            )
-        snapshot.free_gradients()
-        runner = TrialRunner(model, memory, workload, source, snapshot)
-        runner.rewind(after_failure=False)
-        memory.take_stock([*snapshot.tensors(), *tensors_near([loader])], settings.limit_bytes(memory.total_bytes()))
-        report = Stages(runner, settings, ranks, shown).run()
-        runner.keep_only_graphs_for(report.batch_size)
-        shown.finished(report.batch_size)
-    if not report.batch_size:
-        raise nothing_fits(report)
-    logger.info("Batch size %d, limited by %s.", report.batch_size, report.limited_by)
-    return report
+@dataclass
+class Session:
+    """The user's saved state, the held signals and the progress display, for as long as trials go on."""
+
+    state: SavedState
+    signals: HeldSignals
+    display: Display
+
+    def between_trials(self) -> None:
+        """With the state restored, let a signal's handler run. It may well save a checkpoint."""
+        if self.signals.are_pending:
+            self.state.restore(with_gradients=True)
+            self.signals.deliver()
+            self.state.model.reset()
+            self.state.free_gradients()
+            self.state.restore()
+        self.state.model.memory.rewind()
 
 
 @contextmanager
-def _told_to_peers(ranks: OneRank, model: WrappedModel, memory: DeviceMemory) -> Iterator[None]:
+def open_session(
+    model: WrappedModel, roots: Iterable[object], coordinator: Coordinator, progress: bool | None = False
+) -> Iterator[Session]:
+    """Save all that can be reached from `roots`, and restore it at the end. An error here is raised on every rank."""
+    with ExitStack() as stack:
+        stack.enter_context(_one_at_a_time)
+        signals = stack.enter_context(HeldSignals())
+        stack.enter_context(torch.inference_mode(False))
+        stack.enter_context(_raised_on_all_ranks(coordinator, model))
+        shown = stack.enter_context(display(progress if coordinator.rank == 0 else False))
+        model.initialize()
+        state = stack.enter_context(closing(SavedState(Inventory(model, roots), is_deep=True)))
+        stack.enter_context(_restored(state))
+        stack.enter_context(_adopting_optimizers(state))
+        stack.enter_context(_raised_on_all_ranks(coordinator, model))  # again: peers must be stopped before the reset
+        yield Session(state, signals, shown)
+
+
+@contextmanager
+def _raised_on_all_ranks(coordinator: Coordinator, model: WrappedModel) -> Iterator[None]:
     try:
         yield
     except BaseException as error:
-        ranks.abandon(error, memory.device, model.process_groups())
+        coordinator.abandon(error, model)
         raise
+
+
+def _adopting_optimizers(state: SavedState) -> torch.utils.hooks.RemovableHandle:
+    """Save each optimizer that the step turns out to use. Those of other threads' models are not ours to rewind."""
+    thread, own = threading.get_ident(), set(map(id, state.parameters()))
+
+    def adopt(optimizer: Optimizer, *_: object) -> None:
+        if threading.get_ident() == thread or not own.isdisjoint(map(id, parameters_of([optimizer]))):
+            state.adopt(optimizer)
+
+    return register_optimizer_step_pre_hook(adopt)
 
 
 @contextmanager
-def _restored(model: WrappedModel, memory: DeviceMemory, snapshot: Snapshot) -> Iterator[None]:
-    def put_back() -> None:
-        snapshot.restore()
-        snapshot.restore_gradients()
-        memory.rewind()
-
-    def recover_and_put_back() -> None:
-        clean_up(model, snapshot.parameters(), memory)
-        put_back()
-
+def _restored(state: SavedState) -> Iterator[None]:
+    samples = state.copy_on_write.samples()
     try:
-        with register_optimizer_step_pre_hook(lambda optimizer, *_: snapshot.adopt(optimizer)):
-            yield
+        yield
     except BaseException as error:
         # On a lost device nothing can be restored, and the error that says so must show.
         with suppress(Exception) if cause_of(error) is Cause.DEVICE_LOST else nullcontext():
-            _despite_interrupts(recover_and_put_back)
+            clean_up(state.model, state.parameters())
+            state.restore(with_gradients=True)
+            state.model.memory.rewind()
         raise
-    _despite_interrupts(put_back)
-
-
-def _despite_interrupts(restore: Callable[[], object]) -> None:
-    """Finish restoring before Ctrl-C takes effect: half-restored weights would look like any others."""
-    try:
-        restore()
-    except KeyboardInterrupt:
-        _despite_interrupts(restore)
-        raise
+    state.restore(with_gradients=True)
+    state.model.memory.rewind()
+    if lost := state.copy_on_write.lost(samples):
+        raise AutobatchError(
+            f"The step changed {state.inventory.name_of(lost[0])} in a way that torch's dispatcher did not show, such "
+            "as a custom kernel. Large frozen tensors are backed up only when a write is seen, so it now holds a "
+            "trial's values: load it again, and search with a step that leaves it alone."
+        )

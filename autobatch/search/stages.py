@@ -1,97 +1,143 @@
-"""The stages of a search: the cache, the descent, the ranks' agreement, timing and remedies."""
+"""A search from start to finish: the cache, the descent, the ranks' agreement, timing and remedies."""
 
 from __future__ import annotations
 
-from collections.abc import Callable
+import logging
+from collections.abc import Callable, Sequence
 from contextlib import AbstractContextManager
+from dataclasses import replace
+from typing import Any
 
+import torch
+import torch.distributed as dist
+
+from autobatch.data.sources import ScanOptions, Source, source_of
+from autobatch.distributed.coordinator import Coordinator, current_coordinator
+from autobatch.errors import InvalidArgumentError
 from autobatch.memory import host
-from autobatch.parallel.ranks import OneRank
-from autobatch.remedies import can_checkpoint, checkpoint_activations, offload_activations
 from autobatch.report import Report
-from autobatch.search.agreement import Together
 from autobatch.search.cache import Cache, key_of
-from autobatch.search.descent import Descent
-from autobatch.search.findings import report_of
-from autobatch.search.progress import Display
-from autobatch.search.timing import Timing
-from autobatch.search.trial import TrialRunner
+from autobatch.search.controller import Request
+from autobatch.search.descent import Answer, confirm, descend, limit_of, run_together
+from autobatch.search.reporting import build_report, nothing_fits
+from autobatch.search.session import Session, open_session
+from autobatch.search.timing import find_fastest
+from autobatch.search.trial import Measurement, TrialRunner
 from autobatch.settings import SearchSettings
+from autobatch.state.reachable import objects_near
+from autobatch.step.undecorated import UndecoratedStep
+from autobatch.strategies.remedies import can_checkpoint, checkpoint_activations, offload_activations
 
+logger = logging.getLogger("autobatch")
 _MORE_ROOM = 1.1
 _HOST_SHARE_FOR_OFFLOAD = 0.5
 
 
-class Stages:
-    def __init__(self, runner: TrialRunner, settings: SearchSettings, ranks: OneRank, display: Display) -> None:
-        self._runner, self._settings, self._ranks, self._display = runner, settings, ranks, display
-
-    def run(self) -> Report:
-        settings, cache = self._settings, None
-        if settings.cache is not None:
-            # Only one rank needs the file, and its word decides.
-            if self._ranks.rank == 0:
-                cache = Cache(settings.cache, key_of(self._runner, settings, self._ranks.world_size))
-            if (remembered := self._confirmed(cache.read() if cache else None)) is not None:
-                return remembered
-        report = self._search()
-        if settings.try_remedies:
-            report = report.model_copy(update={"remedies": self._remedies(report)})
-        if cache is not None and report.batch_size:
-            cache.write(report)
-        return report
-
-    def _search(self) -> Report:
-        descent, ranks = Descent(self._runner, self._settings, self._display), self._ranks
-        together = Together(descent, ranks)
-        with ranks.alone():
-            own = descent.run()
-        largest = together.agree(own) if ranks.world_size > 1 else own
-        is_timed = largest and self._settings.objective == "fastest"
-        batch_size = Timing(descent, together).fastest(largest) if is_timed else largest
-        report = report_of(descent, batch_size, largest, ranks.count_sharing(self._runner.memory.identity()))
-        limited_by = report.limited_by
-        if batch_size < largest:
-            limited_by = "speed"
-        elif together.tightest_rank not in (None, ranks.rank) and own != largest:
-            limited_by = "other_rank"
-        return report.model_copy(update={"tightest_rank": together.tightest_rank, "limited_by": limited_by})
-
-    def _confirmed(self, stored: Report | None) -> Report | None:
-        """The cache's answer, if memory has not grown since and one trial of it passes."""
-        descent = Descent(self._runner, self._settings, self._display)
-        limit, budget = descent.controller.limit_bytes, descent.controller.budget_bytes
-        if stored and stored.limit_bytes and limit and stored.limited_by in ("device_memory", "host_memory"):
-            # On a CPU, a limit that nothing reports shows only on being tested.
-            limit = self._runner.memory.tested_limit_bytes(int(stored.limit_bytes * _MORE_ROOM) + 1)
-            stored = None if limit and limit > stored.limit_bytes * _MORE_ROOM else stored
-        (batch_size,) = self._ranks.largest(stored.batch_size if stored else 0)
-        if not batch_size or not Together(descent, self._ranks).lasts(batch_size):
-            return None
-        if self._ranks.largest(budget is not None and (descent.trials[0].peak_bytes or 0) > budget)[0]:
-            return None
-        report = stored or report_of(descent, batch_size, batch_size, 1).model_copy(update={"limited_by": "other_rank"})
-        note = f"The size is from the cache at {self._settings.cache}, and was confirmed by running it."
-        return report.model_copy(update={"trials": descent.trials, "notes": [*report.notes, note]})
-
-    def _remedies(self, report: Report) -> dict[str, int]:
-        runner, settings = self._runner, self._settings
-        model, sizes = runner.model.module, {}
-        if runner.workload.is_training and can_checkpoint(model):
-            sizes["checkpoint_activations"] = self._size_with(lambda: checkpoint_activations(model), settings)
-        if runner.workload.is_training and runner.memory.device.type != "cpu":
-            # Nothing would raise when the host ran out.
-            sample_bytes = max(report.breakdown.activations_bytes / max(report.batch_size, 1), 1)
-            most = max(
-                int(host.available_bytes() * _HOST_SHARE_FOR_OFFLOAD / sample_bytes), settings.smallest_batch_size
+def search(step: UndecoratedStep, loader: Any, settings: SearchSettings, lengths: Sequence[int] | None) -> Report:
+    """Find the batch size, and leave everything as it was. Collective, if there is a process group."""
+    model, coordinator = step.model, current_coordinator()
+    model.check_parallelism()
+    with open_session(model, [*step.roots(), loader], coordinator, settings.progress) as session:
+        # NCCL takes its buffers at a group's first use, outside torch's allocator, and cannot recover if that fails.
+        for group in model.process_groups() if coordinator.world_size > 1 and model.device.type != "cpu" else ():
+            dist.all_reduce(torch.zeros(1, device=model.device), group=group)
+        with session.signals.interruptible():
+            source = source_of(loader, ScanOptions(settings.scan_seconds, lengths, session.display.scanning))
+        if source.count < settings.smallest_batch_size:
+            raise InvalidArgumentError(
+                f"The loader has {source.count} samples, but min_batch_size={settings.min_batch_size} and "
+                f"multiple_of={settings.multiple_of} ask for at least {settings.smallest_batch_size}."
             )
-            bounded = settings.model_copy(update={"max_batch_size": min(most, settings.max_batch_size or most)})
-            sizes["offload_activations"] = self._size_with(offload_activations, bounded)
-        return sizes
+        runner = start_trials(session, step, source, settings, loader)
+        if session.state.copy_on_write.tensors and (settings.start or settings.cache):
+            with coordinator.local_collectives():  # writes in compiled code are not seen, and a probe runs eagerly
+                runner.run(Measurement(Request(min(max(settings.smallest_batch_size, 2), source.count), is_probe=True)))
+        report = _cached_or_searched(runner, settings, coordinator)
+        runner.keep_only_graphs_for(report.batch_size)
+        session.display.finished(report.batch_size)
+    if not report.batch_size:
+        raise nothing_fits(report)
+    logger.info("Batch size %d, limited by %s.", report.batch_size, report.limited_by)
+    return report
 
-    def _size_with(self, remedy: Callable[[], AbstractContextManager[object]], settings: SearchSettings) -> int:
-        runner = self._runner.with_remedy(remedy)
-        with self._ranks.alone():
-            own = Descent(runner, settings.model_copy(update={"start": None}), self._display).run()
+
+def start_trials(
+    session: Session, step: UndecoratedStep, source: Source, settings: SearchSettings, data: object
+) -> TrialRunner:
+    """Bring memory to the level from which every trial starts."""
+    state, memory = session.state, step.model.memory
+    state.free_gradients()
+    step.model.reset()
+    state.restore()
+    session.between_trials()
+    known = [*state.tensors(), *(thing for thing in objects_near([data]) if isinstance(thing, torch.Tensor))]
+    memory.collect_if_needed(known, settings.limit_bytes(memory.total_bytes()))
+    return TrialRunner(session, step, source, settings.smallest_batch_size)
+
+
+def _cached_or_searched(runner: TrialRunner, settings: SearchSettings, coordinator: Coordinator) -> Report:
+    cache = None
+    if settings.cache is not None:
+        if coordinator.rank == 0:  # only one rank needs the file, and it decides for all
+            cache = Cache(settings.cache, key_of(runner, settings, coordinator.world_size))
+        if (confirmed := _confirm_cached(cache.read() if cache else None, runner, settings, coordinator)) is not None:
+            return confirmed
+    answer = _descend_alone(runner, settings, coordinator)
+    if coordinator.world_size > 1:
+        answer = confirm(runner, settings, answer, coordinator)
+    rates: dict[int, float] = {}
+    if answer.batch_size and settings.objective == "fastest":
+        fastest, rates = find_fastest(runner, settings, answer, coordinator)
+        answer = replace(answer, batch_size=fastest, limited_by="speed") if fastest < answer.batch_size else answer
+    report = build_report(runner, settings, answer, rates, coordinator.count_sharing(runner.memory.identity()))
+    if settings.try_remedies and runner.step.is_training:
+        report = report.model_copy(update={"remedies": _try_remedies(report, runner, settings, coordinator)})
+    if cache is not None and report.batch_size:
+        cache.write(report)
+    return report
+
+
+def _descend_alone(runner: TrialRunner, settings: SearchSettings, coordinator: Coordinator) -> Answer:
+    runner.measurements = []
+    with coordinator.local_collectives():
+        return descend(runner, settings)
+
+
+def _confirm_cached(
+    stored: Report | None, runner: TrialRunner, settings: SearchSettings, coordinator: Coordinator
+) -> Report | None:
+    """The cache's answer, if memory has not grown since and one trial of it passes."""
+    limit, runner.measurements = limit_of(runner, settings), []
+    if stored and stored.limit_bytes and limit and stored.limited_by in ("device_memory", "host_memory"):
+        # On a CPU, a limit that nothing reports shows only on being tested.
+        tested = runner.memory.tested_limit_bytes(int(stored.limit_bytes * _MORE_ROOM) + 1)
+        stored = None if tested and tested > stored.limit_bytes * _MORE_ROOM else stored
+    (batch_size,) = coordinator.all_reduce_max(stored.batch_size if stored else 0)
+    if not batch_size or run_together(runner, settings, limit, batch_size, coordinator).failure is not None:
+        return None
+    if coordinator.all_reduce_max(not runner.measurements[0].fits)[0]:
+        return None
+    report = stored or build_report(runner, settings, Answer(batch_size, "other_rank", limit), {}, 1)
+    note = f"The size is from the cache at {settings.cache}, and was confirmed by running it."
+    trials = [each.as_trial() for each in runner.measurements]
+    return report.model_copy(update={"trials": trials, "notes": [*report.notes, note]})
+
+
+def _try_remedies(
+    report: Report, runner: TrialRunner, settings: SearchSettings, coordinator: Coordinator
+) -> dict[str, int]:
+    def size_with(remedy: Callable[[], AbstractContextManager[object]], most: int | None) -> int:
         runner.keep_only_graphs_for(0)
-        return -self._ranks.largest(-own)[0]
+        runner.remedy = remedy
+        own = _descend_alone(runner, settings.model_copy(update={"start": None, "max_batch_size": most}), coordinator)
+        runner.keep_only_graphs_for(0)
+        return -coordinator.all_reduce_max(-own.batch_size)[0]
+
+    model, sizes = runner.model.module, {}
+    if can_checkpoint(model):
+        sizes["checkpoint_activations"] = size_with(lambda: checkpoint_activations(model), settings.max_batch_size)
+    if runner.memory.device.type != "cpu":  # nothing would raise when the host ran out, so the size is bounded
+        sample_bytes = max(report.breakdown.activations_bytes / max(report.batch_size, 1), 1)
+        most = max(int(host.available_bytes() * _HOST_SHARE_FOR_OFFLOAD / sample_bytes), settings.smallest_batch_size)
+        sizes["offload_activations"] = size_with(offload_activations, min(most, settings.max_batch_size or most))
+    return sizes

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-import copy
+import logging
 import time
 from collections.abc import Callable
 from contextlib import AbstractContextManager, ExitStack, nullcontext
@@ -11,63 +11,103 @@ from typing import Any
 
 import torch
 
+from autobatch.data.micro_batches import Batch
 from autobatch.data.sources import Source
 from autobatch.data.structure import tensors_in
-from autobatch.memory.device import MOST_STEPS, DeviceMemory, Usage
-from autobatch.memory.storages import bytes_of, local_bytes
-from autobatch.parallel.model import WrappedModel
-from autobatch.recovery.cleanup import clean_up
-from autobatch.recovery.compilation import CompilationWatch, garbage_kept, uncompiled
-from autobatch.recovery.optimizers import state_of
-from autobatch.recovery.snapshot import Snapshot
+from autobatch.distributed.coordinator import ALONE, Coordinator
+from autobatch.errors import UpdateInterruptedError
+from autobatch.memory.device import MOST_STEPS, Usage
+from autobatch.memory.storages import bytes_of, clear_gradients, local_bytes
+from autobatch.recovery.attempt import run_attempt
+from autobatch.recovery.compilation import CompilationWatch, garbage_collection_paused, uncompiled
+from autobatch.recovery.failure import Failure
+from autobatch.recovery.oom import Cause, cause_of, is_oom
+from autobatch.report import Trial
 from autobatch.search.controller import Request
-from autobatch.search.observers import GradientCensus, modules_labelled
-from autobatch.search.workload import Workload
+from autobatch.search.observers import IdleGradients, modules_labelled
+from autobatch.search.session import Session
+from autobatch.state.optimizers import state_of
+from autobatch.step.base import TrialRun, current_trial
+from autobatch.step.undecorated import UndecoratedStep
+from autobatch.units import format_bytes
+
+logger = logging.getLogger("autobatch")
 
 
 @dataclass
 class Measurement:
+    """One trial: first how to run it, then what it showed."""
+
     request: Request
+    allowed_bytes: int | None = None
     # The first step only makes the optimizer's state. Where it is known to leave nothing else, it may be this small.
     first_step_size: int | None = None
     is_repeat: bool = False  # of a size that has been compiled
-    set_aside_bytes: int = 0
     timed_steps: int = 0
-    # Ranks whose collectives are real must take the same number of steps, so they pool their wishes for another.
-    on_any_rank: Callable[[bool], bool] = bool
+    failure: Failure | None = None
+    usage: Usage = field(default_factory=Usage)
     has_compiled: bool = False
     garbage_bytes: int = 0  # what compiling left for the collector, where the device can tell
-    usage: Usage = field(default_factory=Usage)
     seconds: float = 0.0
     step_seconds: list[float] = field(default_factory=list)
     allocator_retries: int = 0
 
-    def repeat(self) -> Measurement:
-        """With the graphs at hand, but without the room that garbage will take whenever training compiles them."""
-        return Measurement(
-            self.request, is_repeat=True, set_aside_bytes=self.garbage_bytes, on_any_rank=self.on_any_rank
+    @property
+    def fits(self) -> bool:
+        return self.failure is None and (
+            self.allowed_bytes is None or (self.usage.peak_bytes or 0) <= self.allowed_bytes
         )
+
+    def as_trial(self) -> Trial:
+        (batch_size, is_probe), error = self.request, self.failure.message if self.failure else None
+        figures: dict[str, Any] = {"fits": self.fits, "peak_bytes": self.usage.peak_bytes, "seconds": self.seconds}
+        return Trial(batch_size=batch_size, is_probe=is_probe, error=error, **figures)
 
 
 class TrialRunner:
-    def __init__(
-        self, model: WrappedModel, memory: DeviceMemory, workload: Workload, source: Source, snapshot: Snapshot
-    ) -> None:
-        self.model, self.memory, self.workload, self.source, self.snapshot = model, memory, workload, source, snapshot
-        self.census = GradientCensus(model)
+    """Runs trials of a step, and keeps their measurements."""
+
+    def __init__(self, session: Session, step: UndecoratedStep, source: Source, smallest_batch_size: int) -> None:
+        self.step, self.source, self.model, self.memory = step, source, step.model, step.model.memory
+        self.state, self._session, self._smallest_batch_size = session.state, session, smallest_batch_size
+        self.measurements: list[Measurement] = []
+        self.remedy: Callable[[], AbstractContextManager[object]] = nullcontext
+        self.idle_gradients = IdleGradients(step.model)
         self.optimizer_bytes: int | None = None
         self.sample_bytes = 0.0
-        self._remedy: Callable[[], AbstractContextManager[object]] = nullcontext
         self._compiled_sizes: set[int] = set()
 
-    def with_remedy(self, remedy: Callable[[], AbstractContextManager[object]]) -> TrialRunner:
-        self.keep_only_graphs_for(0)
-        runner = copy.copy(self)
-        runner._remedy = remedy
-        return runner
+    def run(self, measurement: Measurement, coordinator: Coordinator = ALONE) -> Measurement:
+        """Fill in the measurement, and restore the user's state. With a coordinator, all ranks run it together."""
+        batch_size, is_probe = measurement.request
+        self._session.display.trying(batch_size, len(self.measurements), is_probe=is_probe)
+        self.measurements.append(measurement)
+        outcome = run_attempt(lambda: self._measure(measurement, coordinator), self.state, coordinator, self._may_retry)
+        if isinstance(outcome, Failure):
+            measurement.failure = outcome
+        else:
+            self.model.reset()
+            self.state.restore()
+        self._session.between_trials()
+        verdict = "fits" if measurement.fits else "does not fit"
+        logger.debug(
+            "Batch size %d %s; its peak was %s.", batch_size, verdict, format_bytes(measurement.usage.peak_bytes)
+        )
+        return measurement
 
-    def run(self, measurement: Measurement, budget_bytes: int | None) -> None:
-        """Fills in the measurement, also when the trial raises. Follow it with `rewind`."""
+    def _may_retry(self, error: BaseException) -> bool:
+        """Whether the error may mean that the size being tried is too large."""
+        cause, earlier, batch_size = cause_of(error), self.measurements[:-1], self.measurements[-1].request.batch_size
+        if cause is Cause.DEVICE_LOST:
+            passed = max((each.request.batch_size for each in earlier if each.fits), default=None)
+            logger.error("The device was lost at batch size %d. The largest that ran was %s.", batch_size, passed)
+        if cause is Cause.MAYBE_MEMORY:  # if the smallest size raises it too, it was something else
+            return batch_size > self._smallest_batch_size
+        if cause is Cause.TOO_SMALL:  # a symptom, once the size above has run out of memory
+            return batch_size == 1 and not all(each.fits for each in earlier)
+        return is_oom(error) or isinstance(error, UpdateInterruptedError)  # restoring undoes a custom step's update
+
+    def _measure(self, measurement: Measurement, coordinator: Coordinator) -> None:
         batch_size, is_probe = measurement.request
         compilation, began = CompilationWatch(), time.perf_counter()
         if not is_probe:
@@ -75,20 +115,20 @@ class TrialRunner:
         try:
             with ExitStack() as stack:
                 stack.enter_context(uncompiled() if is_probe else compilation)
-                stack.enter_context(garbage_kept())
-                stack.enter_context(self._remedy())
-                stack.enter_context(self.memory.capped(budget_bytes))
-                if is_probe and self.workload.is_training:
+                stack.enter_context(garbage_collection_paused())
+                stack.enter_context(self.remedy())
+                stack.enter_context(self.memory.capped(measurement.allowed_bytes))
+                if is_probe and self.step.is_training:
                     stack.enter_context(modules_labelled(self.model.module, self.memory))
-                    stack.enter_context(self.census.taking())
-                with self.memory.measure(trace=is_probe) as measurement.usage:
-                    batch = self._steps(measurement)
+                    stack.enter_context(self.idle_gradients.watching())
+                with self.memory.measure(trace=is_probe) as measurement.usage, self.state.copy_on_write.watch():
+                    batch = self._run_steps(measurement, coordinator)
                 self._time(measurement, batch)
             if compilation.has_compiled:
-                measurement.garbage_bytes = self.memory.collect_garbage()
+                measurement.garbage_bytes = self.memory.release()
         finally:
-            measurement.seconds = time.perf_counter() - began
-            measurement.has_compiled = compilation.has_compiled
+            self.step.end_trial()
+            measurement.seconds, measurement.has_compiled = time.perf_counter() - began, compilation.has_compiled
             if compilation.has_compiled:
                 self._compiled_sizes.add(batch_size)
 
@@ -98,52 +138,50 @@ class TrialRunner:
             torch.compiler.reset()
             self._compiled_sizes.clear()
 
-    def _steps(self, measurement: Measurement) -> Any:
+    def _run_steps(self, measurement: Measurement, coordinator: Coordinator) -> Any:
         (batch_size, is_probe), first_step_size = measurement.request, measurement.first_step_size
         if self.memory.device.type == "cpu" and self.model.wrappers:
-            self.model.reset()  # allocates DDP's buckets, which no census of tensors can see, inside the measurement
-        self.workload.begin()
+            self.model.reset()  # allocates DDP's buckets, which Python cannot see, inside the measurement
+        self.step.begin_trial()
         if first_step_size is not None:
             with uncompiled():
-                self.workload.run(self._draw(first_step_size))
+                self._run_step(self._draw(first_step_size))
         batch = self._draw(batch_size)
         # The second step runs beside the state that the first made. A forecast can add that up; fragmentation cannot.
         if self.memory.fragments or (not is_probe and first_step_size is None):
-            self.workload.run(batch)
+            self._run_step(batch)
         # The next step may go differently, until one compiles nothing and leaves the allocator's cache as it found it.
         for _ in range(1 if is_probe else MOST_STEPS - 1):
             allocations, compilation = self.memory.device_allocations(), CompilationWatch()
             batch = self._draw(batch_size)  # while the last is still held, as in a loop
             with compilation:
-                self.workload.run(batch)
-            if not measurement.on_any_rank(compilation.has_compiled or self.memory.device_allocations() != allocations):
+                self._run_step(batch)
+            if not coordinator.check(compilation.has_compiled or self.memory.device_allocations() != allocations)[0]:
                 break
         self.sample_bytes = local_bytes(tensors_in(batch), torch.device("cpu")) / batch_size
-        optimizers = (*self.snapshot.optimizers, *self.workload.own_optimizers)
-        self.optimizer_bytes = bytes_of(state_of(optimizers), self.memory.device)
-        for parameter in self.snapshot.parameters():
-            parameter.grad = None
+        self.optimizer_bytes = bytes_of(state_of([*self.state.optimizers, *self.step.optimizers]), self.memory.device)
+        clear_gradients(self.state.parameters())
         return None if is_probe else batch  # a forecast would take a batch that outlives the step for lasting state
 
+    def _run_step(self, batch: Any) -> None:
+        token = current_trial.set(TrialRun())
+        try:
+            with torch.set_grad_enabled(self.step.is_training), self._session.signals.interruptible():
+                self.step.run_trial(Batch(batch))
+        finally:
+            current_trial.reset(token)
+        torch.clear_autocast_cache()
+
     def _time(self, measurement: Measurement, batch: Any) -> None:
-        """The steps before have warmed everything up. Loading is left out, since workers hide it."""
+        """Time some more steps, now that everything is warmed up. Loading is left out, since workers hide it."""
         retries = self.memory.allocator_retries()
         for _ in range(measurement.timed_steps):
             began = time.perf_counter()
-            self.workload.run(batch)
+            self._run_step(batch)
             self.memory.synchronize()
             measurement.step_seconds.append(time.perf_counter() - began)
         measurement.allocator_retries = self.memory.allocator_retries() - retries
 
     def _draw(self, batch_size: int) -> object:
-        with self.memory.loading():
+        with self.memory.loading(), self._session.signals.interruptible():
             return self.source.draw(batch_size)
-
-    def rewind(self, *, after_failure: bool) -> None:
-        self.workload.own_optimizers = []
-        if after_failure:
-            clean_up(self.model, self.snapshot.parameters(), self.memory)
-        else:
-            self.model.reset()
-        self.snapshot.restore()
-        self.memory.rewind()

@@ -62,14 +62,14 @@ def plain(batch):
 
 
 @pytest.mark.parametrize("name", BUILDERS)
-def test_a_piece_is_the_batch_that_its_rows_would_have_made(name):
+def test_a_micro_batch_is_the_batch_that_its_rows_would_have_made(name):
     build = BUILDERS[name]
     batch = build([0, 1, 2, 3, 4, 5, 6])
     layout = layout_of(batch)
-    piece = layout.take(batch, slice(2, 5))
+    micro_batch = layout.take(batch, slice(2, 5))
     assert layout.rows == 7
-    assert type(piece) is type(batch)
-    assert plain(piece) == plain(build([2, 3, 4]))
+    assert type(micro_batch) is type(batch)
+    assert plain(micro_batch) == plain(build([2, 3, 4]))
     assert plain(batch) == plain(build([0, 1, 2, 3, 4, 5, 6]))
 
 

@@ -10,7 +10,7 @@ from torch.utils.data import DataLoader
 import autobatch
 from autobatch.data.buckets import BudgetSampler
 from tests.checks import assert_identical, state_of
-from tests.parallel.test_guard import everyones
+from tests.distributed.test_guard import everyones
 from tests.rigs import card, referee
 from tests.texts import padded, paragraphs, token_model, tokenizer, tokens
 from tests.workloads import MiB, language_model
@@ -68,6 +68,7 @@ def real_text_epoch(device, limit, **config):
     return epoch
 
 
+@pytest.mark.slow
 @pytest.mark.referee
 def test_an_epoch_of_real_text_fills_the_limit_and_stays_within_it():
     gc.collect()
@@ -76,6 +77,7 @@ def test_an_epoch_of_real_text_fills_the_limit_and_stays_within_it():
     assert 0.8 * limit < referee.peak_of(epoch) <= limit
 
 
+@pytest.mark.slow
 @pytest.mark.cuda
 def test_an_epoch_of_changing_shapes_lasts_on_the_gpu():
     with card.leaving(4 * card.GiB):

@@ -3,6 +3,7 @@
 import functools
 import gc
 import itertools
+import math
 import tracemalloc
 from types import SimpleNamespace
 from unittest import mock
@@ -111,14 +112,14 @@ def test_the_scan_stops_in_time_and_sooner_where_all_agree(count, length_of, see
     assert {index * 20 // count for index in dataset.read[:100]} == set(range(20))
 
 
-@mock.patch("autobatch.data.sources._KEYS_KEPT", 2**11)
+@pytest.mark.slow
 def test_ten_times_the_data_takes_no_more_memory():
     peaks = []
-    for count in (5_000, 50_000):
+    for count in (20_000, 200_000):
         dataset = Counted(count, lambda index: 1 + index % 7)
         dataset.read = SimpleNamespace(append=lambda _: None)
         tracemalloc.start()
-        assert source_of(DataLoader(dataset, shuffle=True), ScanOptions(60)).scan.is_complete
+        assert source_of(DataLoader(dataset, shuffle=True), ScanOptions(math.inf)).scan.is_complete
         peaks.append(tracemalloc.get_traced_memory()[1])
         tracemalloc.stop()
     assert peaks[1] < 1.1 * peaks[0]
@@ -169,7 +170,7 @@ def test_images_graphs_and_boxes_are_measured():
     assert list(costliest.extents_of(sample).values()) == [(4, 3), (7, 2), (5, 4), (4,), (2,)]
 
 
-@mock.patch("autobatch.data.sources.STREAM_CEILING", 2**10)
+@pytest.mark.slow
 def test_an_endless_stream_is_scanned_for_a_bounded_time_and_has_a_ceiling():
     class Endless(IterableDataset):
         def __iter__(self):
@@ -178,4 +179,4 @@ def test_an_endless_stream_is_scanned_for_a_bounded_time_and_has_a_ceiling():
     shapes, model = [], token_model(1)
     model.register_forward_pre_hook(lambda _, args: shapes.append(args[0].shape[1]))
     report = autobatch.tune(model, DataLoader(Endless(), collate_fn=padded), scan_seconds=0.2)
-    assert (report.batch_size, report.limited_by, set(shapes)) == (2**10, "default_ceiling", {3})
+    assert (report.batch_size, report.limited_by, set(shapes)) == (65_536, "default_ceiling", {3})

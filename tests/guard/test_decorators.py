@@ -46,14 +46,14 @@ def test_custom_step_uses_each_sample_once_and_never_repeats_an_update():
     assert sum("more updates, each from fewer samples" in line for line in log) == 1
 
 
-def test_custom_step_equals_plain_steps_on_the_pieces():
+def test_custom_step_equals_plain_steps_on_the_micro_batches():
     step, models, _ = adversarial_step(autobatch.custom_step)
     plain_step, plain, _ = adversarial_step(lambda *_: lambda function: function)
     batch = torch.arange(8.0)[:, None]
     with inject_oom(models[0], phase="backward", above=4) as fault:
         step(batch)
-    for piece in batch.split(4):
-        plain_step(piece)
+    for micro_batch in batch.split(4):
+        plain_step(micro_batch)
     assert fault.fired
     assert_identical(weights(models), weights(plain))
     assert (step.micro_batch_size, step.stats.steps) == (4, 1)
@@ -94,8 +94,8 @@ def test_a_failure_between_unscale_and_update_resets_the_scalers_stage():
         optimizer.zero_grad()
 
     step(batch := batch_of(8))
-    for piece in zip(batch[0].split(4), batch[1].split(4), strict=True):
-        plain.plain_step(piece)
+    for micro_batch in zip(batch[0].split(4), batch[1].split(4), strict=True):
+        plain.plain_step(micro_batch)
     assert (failures, scaler.get_scale()) == ([], 128)
     assert_within_rounding(weights(model), weights(plain.plain))
 
@@ -166,7 +166,7 @@ def test_each_instance_has_a_step_of_its_own_and_further_arguments_pass_through(
         assert_identical(weights(first), before)
 
 
-def test_the_users_split_cuts_a_time_first_batch():
+def test_the_users_split_for_a_time_first_batch():
     def time_first(model, batch):
         return F.cross_entropy(model(batch[1]).mean(0), batch[0])
 
@@ -206,12 +206,12 @@ def own_backward(model, batch):
             "targets of -100",
         ),
         (lambda model, batch: F.cross_entropy(model(batch[0]), batch[1], torch.rand(3)), {}, "class weights"),
-        (classify, {"weight": lambda piece: piece[1]}, "one finite number"),
+        (classify, {"weight": lambda micro_batch: micro_batch[1]}, "one finite number"),
         (classify, {"weight": "mean"}, "weight must be"),
         (
             classify,
             {"split": lambda batch, count: list(zip(*(t.chunk(count) for t in batch), strict=True))},
-            "rows in each piece",
+            "rows in each micro-batch",
         ),
         (classify, {"split": 4}, "split must be a function"),
         (classify, {"on_unfit": "ignore"}, "on_unfit='ignore'"),

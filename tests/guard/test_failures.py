@@ -13,6 +13,7 @@ import torch
 from torch import nn
 
 import autobatch
+from autobatch.step.update import Update
 from autobatch.testing import inject_oom, memory_limit
 from tests.checks import (
     assert_identical,
@@ -39,7 +40,7 @@ def noisy(model, batch):
     return classify(model, (batch[0] + random.random() + numpy.random.rand(), batch[1]))
 
 
-def test_a_passing_failure_is_retried_whole_and_is_bit_identical():
+def test_a_transient_failure_is_retried_whole_and_is_bit_identical():
     twins, errors = Twins(mlp(nn.BatchNorm1d(16), nn.Dropout()), noisy), [torch.OutOfMemoryError(FRAGMENTED)]
 
     def fail_once(_):
@@ -101,7 +102,7 @@ def test_another_error_passes_through_and_is_undone_too(error):
 @pytest.mark.parametrize("foreach", [False, True])
 @pytest.mark.parametrize(("steps_before", "limit", "has_scaler"), [(0, None, False), (1, None, True), (1, 4, False)])
 def test_every_allocation_of_a_step_may_fail(foreach, steps_before, limit, has_scaler):
-    outcomes = []
+    outcomes, real_step = [], Update.step
     for nth in itertools.count(1):
         torch.manual_seed(0)
         model = mlp(nn.BatchNorm1d(16).eval())
@@ -120,12 +121,13 @@ def test_every_allocation_of_a_step_may_fail(foreach, steps_before, limit, has_s
         classify(twins.plain, batch_of(3)).backward()
         (classify(model, batch_of(3)) * (4 if has_scaler else 1)).backward()
         twins.plain_step(batch)
-        update = twins.step._ready().work.update
-        update.step = lambda step=update.step, updating=updating: (updating.append(referee.refused()), step())
         refused = referee.refused()
         referee.refuse_allocation(nth)
         try:
-            twins.step(batch)
+            with mock.patch.object(
+                Update, "step", lambda update, noted=updating: (noted.append(referee.refused()), real_step(update))
+            ):
+                twins.step(batch)
         except autobatch.UpdateInterruptedError:
             assert updating == [refused]  # nothing had failed before the update began
             outcomes.append("interrupted")
@@ -201,6 +203,7 @@ def test_the_batch_and_the_result_are_not_kept_for_the_collector():
         gc.enable()
 
 
+@pytest.mark.slow
 @pytest.mark.referee
 def test_memory_stays_flat_over_ten_thousand_steps_with_a_thousand_failures():
     model = nn.Linear(5, 3)
@@ -222,7 +225,9 @@ def test_memory_stays_flat_over_ten_thousand_steps_with_a_thousand_failures():
 def test_nothing_fits_or_the_batch_is_skipped():
     twins = Twins(limit=1, min_micro_batch_size=2)
     before = state_of(twins.model)
-    with pytest.raises(autobatch.NothingFitsError, match=r"piece of 2 of this batch's 8 rows.*CUDA out of") as raised:
+    with pytest.raises(
+        autobatch.NothingFitsError, match=r"micro-batch of 2 of this batch's 8 rows.*CUDA out of"
+    ) as raised:
         twins.step(batch_of(8))
     assert [trial.batch_size for trial in raised.value.report.trials] == [8, 4, 2, 2]
     assert_identical(state_of(twins.model), before)
@@ -281,7 +286,7 @@ def test_the_testing_limit_is_survived():
 
 @pytest.mark.referee
 @pytest.mark.parametrize("name", ["transformer", "heavy-mlp", "gru"])
-def test_memory_limit_on_a_cpu_sizes_the_pieces_before_anything_fails(name):
+def test_memory_limit_on_a_cpu_sizes_the_micro_batches_before_anything_fails(name):
     work, room = SMALL[name][0](), SMALL[name][1]
     batch, calls = work.dataset[:3000], []
     gc.collect()

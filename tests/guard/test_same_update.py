@@ -74,15 +74,15 @@ def test_padded_labels_of_hugging_face_models(name, counted, limit):
     with logged() as log:
         assert_within_rounding([twins.step(batch)], [twins.plain_step(batch)])
     assert_within_rounding(gradients(twins.model), gradients(twins.plain))
-    assert f"Pieces are weighted by: counted labels{', shifted' * (name == 'gpt2')}." in log
+    assert f"Micro-batches are weighted by: counted labels{', shifted' * (name == 'gpt2')}." in log
 
 
-def test_the_users_weight_with_a_piece_whose_own_mean_is_nan():
+def test_the_users_weight_with_a_micro_batch_whose_own_mean_is_nan():
     def masked_mean(model, batch):
         return (model(batch[0]).square().sum(1) * batch[1]).sum() / batch[1].sum()
 
     batch = batch_of(10)[0], torch.tensor([1.0, 3, 1, 0, 0, 0, 2, 0, 1, 1])
-    twins = Twins(loss=masked_mean, limit=4, weight=lambda piece: piece[1].sum())
+    twins = Twins(loss=masked_mean, limit=4, weight=lambda micro_batch: micro_batch[1].sum())
     assert_within_rounding([twins.step(batch)], [twins.plain_step(batch)])
     assert_within_rounding(weights(twins.model), weights(twins.plain))
     assert twins.sizes == [10, 5, 3, 3, 3, 1]

@@ -50,8 +50,8 @@ def test_memory_limit_bounds_the_reserved_bytes():
 
 def driven_as(module, step):
     """A search on the CPU that takes its figures from a made-up accelerator module."""
-    backend = mock.patch("autobatch.search.session.memory_of", lambda _: AcceleratorMemory(torch.device("mps")))
-    random_state = mock.patch("autobatch.recovery.snapshot.Generators")
+    backend = mock.patch("autobatch.distributed.model.memory_of", lambda _: AcceleratorMemory(torch.device("mps")))
+    random_state = mock.patch("autobatch.state.inventory.RandomGenerators")
     autograd = mock.patch("autobatch.recovery.cleanup._flush_autograd_queue")
     model = nn.Linear(2, 2)
     with backend, random_state, autograd, mock.patch.object(torch, "mps", module):

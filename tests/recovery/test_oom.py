@@ -1,6 +1,7 @@
 import copy
 import gc
 import weakref
+from unittest import mock
 
 import numpy
 import pytest
@@ -9,8 +10,12 @@ from torch import nn
 from torch.utils.data import DataLoader
 
 import autobatch
+from autobatch.distributed.coordinator import ALONE
+from autobatch.distributed.model import WrappedModel
+from autobatch.recovery.attempt import run_attempt
 from autobatch.recovery.failure import Failure
-from autobatch.recovery.retry import retry
+from autobatch.state.inventory import Inventory
+from autobatch.state.saved import SavedState
 from tests.checks import logged, oom
 from tests.recovery import messages
 
@@ -118,7 +123,9 @@ def test_the_failed_attempts_tensors_are_gone_before_recovery_without_a_collecti
 
     gc.disable()
     try:
-        retry(attempt, when=autobatch.is_oom, recover=lambda _: alive.append(references[0]()))
+        with mock.patch("gc.collect", lambda: alive.append(references[0]())):
+            state = SavedState(Inventory(WrappedModel(torch.nn.Identity()), []))
+            assert isinstance(run_attempt(attempt, state, ALONE, autobatch.is_oom), Failure)
     finally:
         gc.enable()
     assert alive == [None]

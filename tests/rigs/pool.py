@@ -7,6 +7,7 @@ import functools
 import importlib
 import os
 import shutil
+import signal
 import socket
 import subprocess
 import sys
@@ -91,6 +92,8 @@ class Pool:
         return [results[rank] for rank in sorted(results)]
 
     def close(self):
+        for process in self.processes:  # all at once, or the last would log that the first has gone
+            process.send_signal(signal.SIGSTOP)
         for process in self.processes:
             process.kill()
             process.wait()

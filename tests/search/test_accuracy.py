@@ -135,6 +135,7 @@ def test_a_model_that_loops_over_samples_is_bracketed():
     assert 0.9 * report.limit_bytes <= report.peak_bytes <= report.limit_bytes
 
 
+@pytest.mark.slow
 @pytest.mark.cuda
 @pytest.mark.parametrize("name", ON_GPU)
 @pytest.mark.parametrize("share_left", [1, 0.5])

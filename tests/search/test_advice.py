@@ -1,4 +1,4 @@
-"""Each piece of advice appears with its cause, and not without."""
+"""Each micro_batch of advice appears with its cause, and not without."""
 
 import gc
 import os
@@ -13,7 +13,7 @@ from torch.distributed.fsdp.wrap import ModuleWrapPolicy
 from torch.utils.data import DataLoader
 
 import autobatch
-from tests.parallel.wrapping import Net, Unit, batch_for, build, mesh
+from tests.distributed.wrapping import Net, Unit, batch_for, build, mesh
 from tests.rigs import card, referee
 from tests.workloads import ON_GPU, MiB, language_model
 
@@ -165,6 +165,7 @@ def test_explain_refuses_another_kind_of_error():
         autobatch.explain(nn.Linear(1, 1), KeyError("x"))
 
 
+@pytest.mark.slow
 @pytest.mark.cuda
 @pytest.mark.spoils_workers
 def test_an_attack_on_a_large_transformer_lands_near_the_size_measured_on_an_a100():

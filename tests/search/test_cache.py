@@ -10,8 +10,8 @@ from torch.utils.data import DataLoader
 import autobatch
 from autobatch.testing import inject_oom
 from tests.checks import logged
-from tests.parallel.test_guard import on_rank
-from tests.parallel.wrapping import batch_for, build
+from tests.distributed.test_guard import on_rank
+from tests.distributed.wrapping import batch_for, build
 from tests.rigs import referee
 from tests.workloads import SMALL
 

@@ -7,7 +7,7 @@ from hypothesis import assume, given
 from hypothesis import settings as examples
 from hypothesis import strategies as st
 
-from autobatch.forecast import Event, Trace
+from autobatch.memory.forecast import Event, Trace
 from autobatch.search.controller import Controller, Outcome
 from autobatch.settings import SearchSettings
 
@@ -60,7 +60,7 @@ def test_any_device_ends_in_bounds_with_a_size_that_passed(
         trace = trace_of(peak, chance.choice(["a", "a", "a", "b"])) if request.is_probe and seed % 5 else None
         return Outcome(request, budget is None or peak <= budget, limit, peak if seed % 7 else None, trace=trace)
 
-    controller = Controller(settings, ceiling, limit, fragments=fragments, rehearse=lambda *_: chance.random() < 0.5)
+    controller = Controller(settings, ceiling, limit, fragments=fragments, replay=lambda *_: chance.random() < 0.5)
     answer = drive(controller, device)
     if answer:
         assert any(o.fits and o.request == (answer, False) for o in controller.outcomes)
@@ -100,13 +100,13 @@ def test_an_exact_forecast_needs_one_full_trial(per_sample, per_pair, true):
     assert [o.request.batch_size for o in controller.outcomes if not o.request.is_probe] == [true]
 
 
-def test_a_compiled_step_is_led_by_what_it_needed_and_not_by_rehearsals_of_the_eager_one():
+def test_a_compiled_step_is_led_by_what_it_needed_and_not_by_replays_of_the_eager_one():
     def device(request, budget):
         nbytes = 1000 * request.batch_size
         if request.is_probe:
             return Outcome(request, True, 10**6, nbytes, trace=trace_of(nbytes))
         return Outcome(request, nbytes <= budget, 10**6, nbytes // 2, needed_bytes=nbytes)
 
-    controller = Controller(SearchSettings(), 10**6, 10**6, fragments=True, rehearse=lambda _, size, __: size < 800)
+    controller = Controller(SearchSettings(), 10**6, 10**6, fragments=True, replay=lambda _, size, __: size < 800)
     assert drive(controller, device) == 950
     assert len([outcome for outcome in controller.outcomes if not outcome.request.is_probe]) == 2

@@ -14,7 +14,7 @@ from torch.utils.data import DataLoader
 import autobatch
 from autobatch.memory.cpu import CpuMemory
 from tests.checks import assert_identical, state_of
-from tests.parallel.wrapping import batch_for, build
+from tests.distributed.wrapping import batch_for, build
 
 
 @contextmanager

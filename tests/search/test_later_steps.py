@@ -9,8 +9,8 @@ import torch.distributed as dist
 from torch import nn
 
 import autobatch
-from autobatch.search.agreement import Together
-from tests.parallel.test_guard import everyones
+from autobatch.search.descent import confirm
+from tests.distributed.test_guard import everyones
 from tests.rigs import card, referee
 from tests.workloads import MiB, survives
 
@@ -55,10 +55,10 @@ def test_so_does_the_trial_of_a_size_from_the_cache(tmp_path):
 @pytest.mark.ranks(2)
 def test_all_ranks_go_on_while_the_cache_of_any_grows():
     model, steps, together = nn.parallel.DistributedDataParallel(nn.Linear(1, 1).cuda()), [], []
-    optimizer, agree = torch.optim.AdamW(model.parameters()), Together.agree
+    optimizer = torch.optim.AdamW(model.parameters())
     step = growing_step(model, optimizer, steps, lambda: bool(together) and dist.get_rank() == 1)
     card.fresh()
-    with mock.patch.object(Together, "agree", lambda *arguments: together.append(True) or agree(*arguments)):
+    with mock.patch("autobatch.search.stages.confirm", lambda *given: together.append(True) or confirm(*given)):
         report = autobatch.tune(model, ROWS, step=step, optimizer=optimizer, memory_limit="1GiB")
     assert 150 < report.batch_size < 1024 / 3
     last_step = max(taken for rows, taken in steps if rows == report.batch_size)
@@ -170,6 +170,7 @@ def test_the_guard_collects_that_garbage_before_the_update():
     assert max(held_at_updates) - held < MiB
 
 
+@pytest.mark.slow
 @pytest.mark.cuda
 def test_a_size_found_under_inductor_lasts_when_compiled_anew():
     torch.compiler.reset()

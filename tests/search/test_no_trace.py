@@ -5,6 +5,7 @@ import gc
 import os
 import random
 import resource
+import signal
 import tempfile
 from unittest import mock
 
@@ -16,7 +17,7 @@ from torch.nn import functional as F
 from torch.utils.data import DataLoader, Dataset
 
 import autobatch
-from autobatch.recovery.vault import Vault
+from autobatch.state.backup import Backup
 from autobatch.testing import inject_oom
 from tests.checks import assert_identical, gradients, seed_everything, state_of, weights
 from tests.rigs import card, referee
@@ -123,18 +124,18 @@ def test_an_error_passes_through_with_state_restored(error, failing_call, tmp_pa
     assert not list(tmp_path.iterdir())
 
 
-@pytest.mark.parametrize("interrupted_restore", range(1, 8))
+@pytest.mark.parametrize("interrupted_restore", range(1, 12))
 def test_an_interrupt_while_restoring_does_not_stop_the_restoring(interrupted_restore):
-    run, calls, restore = Run(2), [], Vault.restore
+    run, calls, restore = Run(2), [], Backup.restore
     before = run.state()
 
-    def interrupted(vault):
+    def interrupted(backup):
         calls.append(None)
         if len(calls) == interrupted_restore:
-            raise KeyboardInterrupt
-        restore(vault)
+            signal.raise_signal(signal.SIGINT)
+        restore(backup)
 
-    with mock.patch.object(Vault, "restore", interrupted), pytest.raises(KeyboardInterrupt):
+    with mock.patch.object(Backup, "restore", interrupted), pytest.raises(KeyboardInterrupt):
         autobatch.tune(run.model, run.loader, step=run.step, max_batch_size=8)
     assert_identical(run.state(), before)
 

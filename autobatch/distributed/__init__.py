@@ -1,0 +1,1 @@
+"""DDP and FSDP wrappers, and keeping their ranks in step."""

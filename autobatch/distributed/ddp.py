@@ -1,0 +1,99 @@
+"""Resetting `DistributedDataParallel`, through its private names."""
+
+from __future__ import annotations
+
+import warnings
+from collections.abc import Iterator
+from contextlib import AbstractContextManager, nullcontext
+from typing import Any
+
+import torch.distributed as dist
+
+from autobatch.distributed.wrapper import Slot, Wrapper
+from autobatch.errors import UnsupportedError
+from autobatch.torch_internals import require
+
+
+class Ddp(Wrapper):
+    """One `DistributedDataParallel` module."""
+
+    shards_parameters = False
+
+    def __init__(self, root: Any) -> None:
+        super().__init__(root)
+        require(
+            root,
+            "_build_params_for_reducer _build_debug_param_to_name_mapping _ddp_init_helper _set_static_graph "
+            "_remove_autograd_hooks _has_rebuilt_buckets _comm_hooks _delay_all_reduce_params _module_parameters "
+            "require_forward_param_sync mixed_precision _get_ddp_logging_data",
+        )
+        require(dist, "_register_comm_hook Reducer._autograd_hook Logger._set_comm_hook_name")
+        for feature, in_use in (
+            ("delay_all_reduce_named_params", root._delay_all_reduce_params),
+            ("mixed_precision (use torch.autocast)", root.mixed_precision is not None),
+            ("an optimizer in backward", any(hasattr(p, "_in_backward_optimizers") for p in root._module_parameters)),
+        ):
+            if in_use:
+                raise UnsupportedError(f"autobatch cannot reset a DDP model that uses {feature}.")
+
+    def reset(self) -> None:
+        """Build a new reducer. Resetting the old one leaves ranks with different buckets, and races with reductions."""
+        ddp = self.root
+        if ddp.reducer is not None:  # None if memory ran out in the last reset
+            _replace_builtin_hook(ddp)
+            ddp._remove_autograd_hooks()
+            ddp.reducer = ddp.logger = None
+        parameters, expect_sparse_gradient = ddp._build_params_for_reducer()
+        names = ddp._build_debug_param_to_name_mapping(parameters)
+        ddp._ddp_init_helper(parameters, expect_sparse_gradient, names, ddp.static_graph)
+        ddp._has_rebuilt_buckets = False
+        ddp.require_forward_param_sync = True  # or only some ranks would broadcast their buffers
+        if ddp.static_graph:
+            ddp.static_graph = False
+            with warnings.catch_warnings():  # its advice on find_unused_parameters was given at construction
+                warnings.simplefilter("ignore")
+                ddp._set_static_graph()
+        for hook, state in ddp._comm_hooks:
+            ddp.logger._set_comm_hook_name(hook.__qualname__)
+            dist._register_comm_hook(self.root.reducer, state, hook)
+            _forget_buckets(state)
+
+    def gradient_slots(self) -> Iterator[Slot]:
+        yield self.root, "require_forward_param_sync"
+
+    def gradients_restored(self) -> None:
+        if self.root.find_unused_parameters and not self.root.static_graph:
+            # The old reducer knew these as used under no_sync. The new one would leave them unreduced.
+            for index, parameter in enumerate(self.root._build_params_for_reducer()[0]):
+                if parameter.grad is not None:
+                    self.root.reducer._autograd_hook(index)
+
+    def process_groups(self) -> list[Any]:
+        return [self.root.process_group]
+
+    def ranks_spanned(self) -> int:
+        return int(self.root.process_group.size())
+
+    def stateful_helpers(self) -> list[object]:
+        return [state for _, state in self.root._comm_hooks]
+
+    def deferred_sync(self) -> AbstractContextManager[object]:
+        # torch cannot record a static graph from a first pass under no_sync.
+        return nullcontext() if self.root.static_graph else self.root.no_sync()
+
+
+def _replace_builtin_hook(ddp: Any) -> None:
+    """DDP keeps no record of a C++ hook but its name, so the equivalent Python hook takes its place."""
+    name = ddp._get_ddp_logging_data().get("comm_hook", "")
+    if name.startswith("BuiltinCommHookType.") and not ddp._comm_hooks:
+        from torch.distributed.algorithms.ddp_comm_hooks import default_hooks
+
+        hook = getattr(default_hooks, f"{name.rpartition('.')[2].lower()}_hook")
+        ddp._comm_hooks.append((hook, ddp.process_group))
+
+
+def _forget_buckets(state: Any) -> None:
+    """PowerSGD keeps tensors by bucket. Let it reduce exactly for the two steps in which new buckets settle."""
+    if hasattr(state, "start_powerSGD_iter"):
+        state.iter = max(0, min(state.iter, state.start_powerSGD_iter - 2))
+        state.error_dict, state.p_memory_dict, state.q_memory_dict = {}, {}, {}

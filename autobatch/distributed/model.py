@@ -1,0 +1,151 @@
+"""A model together with the parallel wrappers anywhere inside it."""
+
+from __future__ import annotations
+
+import sys
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager
+from functools import cached_property
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from autobatch.distributed.ddp import Ddp
+from autobatch.distributed.wrapper import Slot, Wrapper
+from autobatch.errors import InvalidArgumentError, UnsupportedError
+from autobatch.memory.backends import memory_of
+from autobatch.memory.device import DeviceMemory
+from autobatch.memory.storages import clear_gradients
+from autobatch.torch_internals import submodules_of
+
+
+class WrappedModel:
+    """The user's model, with the DDP and FSDP wrappers that it holds."""
+
+    def __init__(self, module: nn.Module) -> None:
+        if not isinstance(module, nn.Module):
+            raise InvalidArgumentError(
+                f"model must be a torch.nn.Module, not {type(module).__name__}. For several, pass nn.ModuleList([...])."
+            )
+        self.module = module
+        self.wrappers = list(_wrappers_in(module, frozenset(), set()))
+
+    def parameters(self) -> list[Tensor]:
+        return list(self.module.parameters())
+
+    @cached_property
+    def memory(self) -> DeviceMemory:
+        return memory_of(self.device)
+
+    @cached_property
+    def device(self) -> torch.device:
+        """Where the model computes: the accelerator that holds most of it, else the CPU."""
+        for wrapper in self.wrappers:
+            if (device := wrapper.compute_device()) is not None:
+                return device
+        elements: dict[torch.device, int] = {}
+        for name, tensor in (*self.module.named_parameters(), *self.module.named_buffers()):
+            if tensor.is_meta:
+                raise InvalidArgumentError(
+                    f"The model's {name} is on the meta device, where it takes no memory and cannot run. "
+                    "Load its weights, or call model.to_empty(device=...), first."
+                )
+            numel = 0 if nn.parameter.is_lazy(tensor) else tensor.numel()
+            elements[tensor.device] = elements.get(tensor.device, 0) + numel
+        return max(elements, key=lambda device: (device.type != "cpu", elements[device]), default=torch.device("cpu"))
+
+    def initialize(self) -> None:
+        for wrapper in self.wrappers:
+            wrapper.initialize()
+
+    def reset(self) -> None:
+        """Reshard, and drop every gradient."""
+        clear_gradients(self.module.parameters())  # first, to make room for DDP's new buckets
+        for wrapper in self.wrappers:
+            wrapper.reset()
+        clear_gradients(self.module.parameters())  # resharding has put other parameters in the modules
+
+    @property
+    def is_sharded(self) -> bool:
+        return any(any(wrapper.unit_bytes()) for wrapper in self.wrappers)
+
+    def lone_unit_bytes(self) -> int:
+        """The size of an FSDP unit that holds nearly the whole model, if there is one."""
+        units = [nbytes for wrapper in self.wrappers for nbytes in wrapper.unit_bytes()]
+        return max(units) if units and max(units) > 0.9 * sum(units) else 0
+
+    def process_groups(self) -> list[Any]:
+        return list({id(group): group for wrapper in self.wrappers for group in wrapper.process_groups()}.values())
+
+    def check_parallelism(self) -> None:
+        """Refuse anything but data parallelism: micro-batches and trials assume that each rank has rows of its own."""
+        managed = {id(p) for wrapper in self.wrappers if wrapper.shards_parameters for p in wrapper.root.parameters()}
+        ranks_spanned = max((wrapper.ranks_spanned() for wrapper in self.wrappers), default=None)
+        for name, parameter in self.module.named_parameters():
+            mesh = getattr(parameter, "device_mesh", None)
+            if mesh is not None and mesh.size() > (ranks_spanned or 1 if id(parameter) in managed else 1):
+                raise UnsupportedError(f"autobatch does not support tensor parallelism, which splits {name}.")
+        if ranks_spanned not in (None, world_size := torch.distributed.get_world_size() if self.wrappers else 1):
+            raise UnsupportedError(
+                f"The model is data parallel over {ranks_spanned} of {world_size} ranks. autobatch does not support "
+                "tensor parallelism, pipeline parallelism or separate jobs in one process group."
+            )
+
+    def gradient_slots(self) -> list[Slot]:
+        return [slot for wrapper in self.wrappers for slot in wrapper.gradient_slots()]
+
+    @contextmanager
+    def deferred_sync(self) -> Iterator[None]:
+        with ExitStack() as stack:
+            for wrapper in self.wrappers:
+                stack.enter_context(wrapper.deferred_sync())
+            yield
+
+
+def unwrapped(module: nn.Module) -> nn.Module:
+    """The user's own module, from under DDP, FSDP1, DataParallel and `torch.compile`."""
+    while True:
+        if "_orig_mod" in submodules_of(module):
+            module = module.get_submodule("_orig_mod")
+        elif is_wrapper_module(module) or isinstance(module, nn.DataParallel):
+            module = module.get_submodule("module")
+        else:
+            return module
+
+
+def is_wrapper_module(module: nn.Module) -> bool:
+    """Whether the module's attributes are a wrapper's own bookkeeping."""
+    fsdp = sys.modules.get("torch.distributed.fsdp")
+    return isinstance(module, nn.parallel.DistributedDataParallel) or (
+        fsdp is not None and isinstance(module, fsdp.FullyShardedDataParallel)
+    )
+
+
+def _wrapper_type(module: nn.Module) -> type[Wrapper] | None:
+    if isinstance(module, nn.parallel.DistributedDataParallel):
+        return Ddp
+    # Importing FSDP takes a second, and a model that uses it has done so already.
+    if (fsdp := sys.modules.get("torch.distributed.fsdp")) is None:
+        return None
+    if isinstance(module, fsdp.FullyShardedDataParallel):
+        from autobatch.distributed.fsdp1 import Fsdp1
+
+        return Fsdp1
+    if isinstance(module, fsdp.FSDPModule):
+        from autobatch.distributed.fsdp2 import Fsdp2
+
+        return Fsdp2
+    return None
+
+
+def _wrappers_in(module: nn.Module, enclosing: frozenset[type[Wrapper]], seen: set[int]) -> Iterator[Wrapper]:
+    if id(module) in seen:
+        return
+    seen.add(id(module))
+    kind = _wrapper_type(module)
+    if kind is not None and (kind is Ddp or kind not in enclosing):
+        yield kind(module)
+        enclosing |= {kind}
+    for child in module.children():
+        yield from _wrappers_in(child, enclosing, seen)

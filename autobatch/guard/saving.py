@@ -1,0 +1,93 @@
+"""Deciding what to save before each attempt, so that a healthy step pays only for what it changes."""
+
+from __future__ import annotations
+
+import logging
+from collections.abc import Iterator
+from contextlib import contextmanager, nullcontext
+
+from torch import Tensor, nn
+
+from autobatch.data.micro_batches import Batch
+from autobatch.errors import UnsupportedError
+from autobatch.recovery.oom import is_oom
+from autobatch.state.inventory import Inventory, is_listed
+from autobatch.state.reachable import objects_near
+from autobatch.state.saved import SavedState
+from autobatch.step.autograd import leaves_behind
+from autobatch.step.base import Step
+
+logger = logging.getLogger("autobatch")
+
+
+class StateSaver:
+    """Saves a step's state, and learns which frozen weights and large buffers the step changes."""
+
+    def __init__(self, step: Step) -> None:
+        self._step = step
+        self._inventory: Inventory | None = None
+        self._listed_ids: list[int] = []
+        self._watched_ids: set[int] = set()
+        self._changing_ids: set[int] = set()
+        self._is_new = self.on_device = True
+
+    def inventory(self, batch: Batch | None = None) -> Inventory:
+        """Made anew when the step refers to other modules than before, or is given others with this batch."""
+        if batch is None and self._inventory is not None:
+            return self._inventory
+        roots = [*self._step.roots(), *(batch.args if batch else ()), *(batch.kwargs.values() if batch else ())]
+        listed_ids = [id(thing) for thing in objects_near(roots, is_shallow=True) if is_listed(thing)]
+        if self._inventory is None or listed_ids != self._listed_ids or self._inventory.is_outdated():
+            self._inventory, self._listed_ids, self._is_new = Inventory(self._step.model, roots), listed_ids, True
+        return self._inventory
+
+    def save(self, batch: Batch) -> SavedState:
+        def save(on_device: bool) -> SavedState:
+            options = {"on_device": on_device, "copies_gradients": self._step.is_training}
+            return SavedState(self.inventory(), others=others, changing=self._changing_ids, is_deep=False, **options)
+
+        others = self._leaves_behind_inputs(batch)
+        try:
+            return save(self.on_device)
+        except RuntimeError as error:
+            if not (self.on_device and is_oom(error)):
+                raise
+        return save(False)
+
+    def _leaves_behind_inputs(self, batch: Batch) -> list[Tensor]:
+        if not (inputs := self._step.inputs_with_gradients(batch)):
+            return []
+        upstream = leaves_behind([tensor for tensor in inputs if tensor.grad_fn is not None])
+        if self._step.model.process_groups() and any(isinstance(leaf, nn.Parameter) for leaf in upstream):
+            raise UnsupportedError(
+                "An input carries a graph through a module that ran before the step. With several ranks, that "
+                "module's backward pass cannot be redone. Run its forward pass inside the decorated function."
+            )
+        return [*upstream, *(tensor for tensor in inputs if tensor.grad_fn is None)]
+
+    @contextmanager
+    def watching(self, state: SavedState, *, is_retry: bool) -> Iterator[None]:
+        """Note writes to what has no copy: operator by operator in a first call or a retry, and else afterwards."""
+        uncopied = state.copy_on_write
+        is_unknown = self._is_new and not self._watched_ids.issuperset(map(id, uncopied.tensors))
+        try:
+            with uncopied.watch() if is_unknown or is_retry else nullcontext():
+                yield
+        except Exception:
+            self._warn(state, uncopied.lost())
+            raise
+        finally:
+            self._changing_ids.update(map(id, uncopied.lost() + (uncopied.copied() if is_unknown or is_retry else [])))
+        if is_unknown:
+            self._watched_ids.update(map(id, uncopied.tensors))
+        elif is_retry:  # the failed attempt was not watched, and may have made these writes through `.data` too
+            self._warn(state, uncopied.copied())
+        self._is_new = False
+
+    def _warn(self, state: SavedState, tensors: list[Tensor]) -> None:
+        for tensor in tensors[:1]:
+            logger.warning(
+                "The step changes %s in place, as it had not done before, so there was no copy to put back after the "
+                "error. That change may be made twice for this batch. From now on it is copied before each step.",
+                state.inventory.name_of(tensor),
+            )

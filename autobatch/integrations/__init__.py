@@ -1,0 +1,1 @@
+"""Training frameworks, each of which supplies its own `Step` to the search and the guard."""

@@ -1,0 +1,96 @@
+"""The callback's arguments and hooks."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from typing import Any, Literal
+
+from autobatch.data.costliest import checked_lengths
+from autobatch.data.micro_batches import Split, Splitter
+from autobatch.errors import InvalidArgumentError
+from autobatch.integrations.lightning.options import Options, Sizing
+from autobatch.integrations.lightning.run import Run
+from autobatch.report import Report
+from autobatch.settings import GuardSettings, SearchSettings
+from autobatch.step.weights import Weight, check_weight
+
+
+class AutoBatchHooks:
+    """Finds the batch size, uses it, and retries any step that runs out of memory in micro-batches.
+
+    Args:
+        keep_batch_size: Leave the loaders as they are, and only guard the steps.
+        batch_size: Use this size instead of searching, or of the one in a checkpoint.
+        batch_arg_name: The attribute or hyperparameter to update, where the module or data module has it.
+        weight, split, min_micro_batch_size, on_unfit: As for `autobatch.train_step`.
+        **search: The keywords of `autobatch.tune` that concern sizes and memory. `lengths` is for training data.
+    """
+
+    def __init__(
+        self,
+        *,
+        keep_batch_size: bool = False,
+        batch_size: int | None = None,
+        batch_arg_name: str = "batch_size",
+        weight: Weight | None = None,
+        split: Split | None = None,
+        min_micro_batch_size: int = 1,
+        on_unfit: Literal["raise", "skip"] = "raise",
+        lengths: Sequence[int] | None = None,
+        **search: Any,
+    ) -> None:
+        sizing = Sizing.among(locals())
+        if keep_batch_size and batch_size is not None:
+            raise InvalidArgumentError("Pass keep_batch_size=True or batch_size=, not both.")
+        if "mode" in search:
+            raise InvalidArgumentError("AutoBatch takes no mode=: fit trains, and the other stages evaluate.")
+        settings = SearchSettings.checked(**search)
+        limit = settings.memory_limit if keep_batch_size or batch_size else None  # no search holds these to it
+        guard = GuardSettings.checked(min_micro_batch_size=min_micro_batch_size, on_unfit=on_unfit, memory_limit=limit)
+        lengths = None if lengths is None else checked_lengths(lengths)
+        self._options = Options(sizing, settings, guard, check_weight(weight), Splitter(split).split, lengths)
+        self._logged: tuple[int | None, int] | None = None
+        self._run: Run | None = None
+
+    @property
+    def batch_size(self) -> int | None:
+        """The size given to training or, before any `fit`, to the last stage that ran."""
+        return self._options.found.get(self._options.leading_stage, (None, None))[0]
+
+    @property
+    def report(self) -> Report | None:
+        """The evidence for `batch_size`, if it came from a search."""
+        return self._options.found.get(self._options.leading_stage, (None, None))[1]
+
+    def setup(self, trainer: Any, pl_module: Any, stage: str) -> None:
+        self._unpatch()
+        self._options.restored_batch_size = None
+        self._run = Run(self._options, trainer, getattr(stage, "value", stage))
+
+    def teardown(self, trainer: Any, pl_module: Any, stage: str) -> None:
+        self._unpatch()
+
+    def on_exception(self, trainer: Any, pl_module: Any, exception: BaseException) -> None:
+        self._unpatch()
+
+    def _unpatch(self) -> None:
+        if self._run is not None:
+            self._run.patches.close()
+            self._run = None
+
+    def on_train_batch_end(self, trainer: Any, pl_module: Any, outputs: Any, batch: Any, batch_idx: int) -> None:
+        policy, step = self._options.policy("fit"), trainer.fit_loop.epoch_loop._batches_that_stepped
+        now = policy.micro_batch_size, policy.stats.recoveries
+        is_due = trainer.log_every_n_steps and (step + 1) % trainer.log_every_n_steps == 0
+        if is_due or now != self._logged:
+            self._logged = now
+            values = {"batch_size": self.batch_size, "micro_batch_size": now[0], "recoveries": now[1]}
+            metrics = {f"autobatch/{name}": value for name, value in values.items() if value is not None}
+            for logger in trainer.loggers:
+                logger.log_metrics(metrics, step=step)
+
+    def state_dict(self) -> dict[str, Any]:
+        return self._options.state_dict()
+
+    def load_state_dict(self, state_dict: dict[str, Any]) -> None:
+        self._options.load_state_dict(state_dict)

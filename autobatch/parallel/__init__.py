@@ -1,1 +1,0 @@
-"""DDP, FSDP and the ranks they run on."""

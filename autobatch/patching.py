@@ -1,0 +1,36 @@
+"""Replacing an attribute for a while."""
+
+from __future__ import annotations
+
+import threading
+from itertools import count
+from weakref import WeakSet
+
+_ABSENT = object()
+_lock = threading.RLock()
+_active: WeakSet[patched] = WeakSet()  # weak, so that a patch that is never ended keeps no model alive
+_order = count()
+
+
+class patched:
+    """Gives an object or a Python module an attribute inside a `with` block. Patches may end in any order or thread."""
+
+    def __init__(self, owner: object, name: str, value: object) -> None:
+        self._attributes, self._name, self._value = vars(owner), name, value
+
+    def __enter__(self) -> None:
+        with _lock:
+            self._before, self._position = self._attributes.get(self._name, _ABSENT), next(_order)
+            _active.add(self)
+            self._attributes[self._name] = self._value
+
+    def __exit__(self, *_: object) -> None:
+        with _lock:
+            _active.discard(self)
+            same = (other for other in _active if other._attributes is self._attributes and other._name == self._name)
+            if later := [other for other in same if other._position > self._position]:
+                min(later, key=lambda other: other._position)._before = self._before
+            elif self._before is _ABSENT:
+                self._attributes.pop(self._name, None)
+            else:
+                self._attributes[self._name] = self._before

@@ -1,0 +1,74 @@
+"""One attempt: run some work on every rank, and after a failure on any of them put everything back."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from contextlib import suppress
+from typing import TypeVar
+
+from autobatch.distributed.abort import StoppedByPeer
+from autobatch.distributed.coordinator import Coordinator
+from autobatch.recovery.cleanup import clean_up, make_room
+from autobatch.recovery.failure import Failure, clear_frames
+from autobatch.recovery.oom import is_oom
+from autobatch.state.saved import SavedState
+
+Result = TypeVar("Result")
+
+
+def run_attempt(
+    work: Callable[[], Result],
+    state: SavedState,
+    coordinator: Coordinator,
+    is_recoverable: Callable[[BaseException], bool],
+) -> Result | Failure:
+    """The result of `work`, or the `Failure` if it raised an error that `is_recoverable` accepts. Collective.
+
+    After any error, here or on another rank, the model is reset and `state` is restored. Other errors are then raised.
+    """
+
+    def may_retry(error: BaseException) -> bool:
+        return isinstance(error, StoppedByPeer) or is_recoverable(error)
+
+    try:
+        try:
+            with coordinator.attempt(may_retry):
+                return work()
+        except BaseException as error:
+            if not may_retry(error):
+                raise
+            failure = Failure.of(error)
+            clear_frames(error)
+        # Outside the handler, because the error's frames hold the failed step's tensors.
+        coordinator.abort(state.model, lambda: make_room(state.parameters(), state.model.memory))
+    except BaseException as error:
+        try:
+            coordinator.abandon(error, state.model)
+        finally:
+            with suppress(Exception):  # the device may be lost, and the error that says so must show
+                roll_back(state)
+        raise
+    roll_back(state)
+    return failure
+
+
+def roll_back(state: SavedState) -> None:
+    """Reset the model, free what the failed step left, and restore the state."""
+
+    def reset_and_restore() -> None:
+        clean_up(state.model, state.parameters())
+        state.restore()
+
+    retry_once(reset_and_restore, state.model.memory.release)
+
+
+def retry_once(action: Callable[[], None], make_room: Callable[[], object]) -> None:
+    """For work that issues no collective, can be repeated, and has no smaller form."""
+    try:
+        return action()
+    except (RuntimeError, MemoryError) as error:
+        if not is_oom(error):
+            raise
+        clear_frames(error)
+    make_room()
+    return action()

@@ -1,0 +1,1 @@
+"""Saving what a step changes, and putting it back."""

@@ -1,0 +1,103 @@
+"""Saving which values attributes and containers hold."""
+
+from __future__ import annotations
+
+import operator
+from collections import Counter, OrderedDict, defaultdict, deque
+from collections.abc import Iterable
+from typing import Any
+
+from torch import Tensor
+from torch.nn.parameter import is_lazy
+
+from autobatch.memory.storages import dense_parts, is_leaf
+from autobatch.state.reachable import MOST_ITEMS
+
+_CONTAINERS = frozenset({dict, OrderedDict, defaultdict, Counter, list, deque, set})
+
+
+class SavedAttributes:
+    """Shallow copies of plain containers, at any depth. They are restored in place, so that aliases stay aliases.
+
+    `tensors` lists those that were met, whose contents the caller backs up. Unless `is_deep`, a long list or
+    dictionary is taken only to grow, and only its length is saved.
+    """
+
+    def __init__(self, *, is_deep: bool) -> None:
+        self.tensors: list[Tensor] = []
+        self._is_deep = is_deep
+        self._seen: dict[int, object] = {}
+        self._attributes: list[tuple[object, str, object]] = []
+        self._containers: list[tuple[Any, Any]] = []
+        self._lengths: list[tuple[Any, int]] = []
+        self._data: list[tuple[Tensor, Tensor]] = []
+
+    def add_object(self, owner: object) -> None:
+        self.add_attribute(owner, "__class__")  # a lazy module changes its class
+        self.add([vars(owner)] if hasattr(owner, "__dict__") else [])
+        for name in getattr(type(owner), "__slots__", ()):
+            if not name.startswith("__") and hasattr(owner, name):
+                self.add_attribute(owner, name)
+
+    def add_attribute(self, owner: object, name: str) -> None:
+        self._attributes.append((owner, name, getattr(owner, name)))
+        self.add([getattr(owner, name)])
+
+    def add_tables(self, tables: list[Any]) -> None:
+        """Save these mappings, but not what their values hold."""
+        self._containers += [(table, table.copy() if type(table) is dict else dict(table.items())) for table in tables]
+
+    def add(self, values: Iterable[Any]) -> None:
+        for value in values:
+            kind = type(value)
+            if id(value) in self._seen or not (kind in _CONTAINERS or kind is tuple or isinstance(value, Tensor)):
+                continue
+            self._seen[id(value)] = value
+            if isinstance(value, Tensor):
+                self._add_tensor(value)
+            elif not self._is_deep and len(value) > MOST_ITEMS and kind is not deque:
+                self._lengths += [] if kind in (set, tuple) else [(value, len(value))]
+            else:
+                self._containers += [] if kind is tuple else [(value, value.copy())]
+                self.add(value.values() if isinstance(value, dict) else value)
+
+    def _add_tensor(self, tensor: Tensor) -> None:
+        if is_leaf(tensor):
+            self.tensors.append(tensor)
+            if self._is_deep or is_lazy(tensor):
+                self._attributes += [(tensor, name, getattr(tensor, name)) for name in ("__class__", "requires_grad")]
+                self._data.append((tensor, tensor.data))
+
+    def restore(self) -> None:
+        for container, saved in self._containers:
+            now, before = _contents(container), _contents(saved)
+            # Left alone if unchanged, because torch.compile guards on these dictionaries.
+            if len(now) != len(before) or not all(map(operator.is_, now, before)):
+                _refill(container, saved)
+        for container, length in self._lengths:
+            while len(container) > length:
+                container.popitem() if isinstance(container, dict) else container.pop()
+        for owner, name, value in self._attributes:
+            if getattr(owner, name) is not value:
+                setattr(owner, name, value)
+        for tensor, data in self._data:
+            if is_lazy(tensor) or _placement(tensor) != _placement(data):
+                tensor.data = data
+
+
+def _contents(container: Any) -> list[Any]:
+    return [*container.keys(), *container.values()] if hasattr(container, "keys") else list(container)
+
+
+def _refill(container: Any, saved: Any) -> None:
+    if hasattr(container, "clear"):  # a scripted module's table of buffers has not
+        container.clear()
+    if isinstance(saved, dict):
+        for key, value in saved.items():
+            container[key] = value
+    else:
+        container.update(saved) if isinstance(container, set) else container.extend(saved)
+
+
+def _placement(tensor: Tensor) -> list[object]:
+    return [(part.untyped_storage(), part.storage_offset(), part.shape) for part in dense_parts(tensor)]

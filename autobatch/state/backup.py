@@ -1,0 +1,115 @@
+"""Copies of tensors' contents."""
+
+from __future__ import annotations
+
+import ctypes
+import tempfile
+from collections.abc import Iterable, Iterator
+from typing import IO
+from weakref import WeakKeyDictionary
+
+import torch
+from torch import Tensor, UntypedStorage
+
+from autobatch.errors import AutobatchError
+from autobatch.memory import host
+from autobatch.memory.storages import storages_of
+
+_CHUNK_BYTES = 16 * 2**20
+_HOST_SHARE = 0.25
+_HOST_MOST_BYTES = 16 * 2**30
+
+
+class Backup:
+    """Copies of whole storages, so that views and ties survive. It keeps none of the originals alive.
+
+    With `on_device`, each copy lies beside its original. Otherwise an accelerator's go to host memory, up to a bound,
+    and the CPU's and the rest go to a temporary file.
+    """
+
+    def __init__(self, *, on_device: bool = False) -> None:
+        self._on_device = on_device
+        self._copies: WeakKeyDictionary[UntypedStorage, tuple[int, Tensor | int]] = WeakKeyDictionary()
+        self._file: IO[bytes] | None = None
+        self._host_room_bytes: float | None = None
+
+    def __contains__(self, storage: UntypedStorage) -> bool:
+        return storage in self._copies
+
+    def add(self, tensors: Iterable[Tensor]) -> None:
+        for storage in storages_of(tensors):
+            if storage.nbytes() and storage not in self._copies:
+                self._copies[storage] = storage.nbytes(), self._copy_of(storage)
+
+    def _copy_of(self, storage: UntypedStorage) -> Tensor | int:
+        if self._on_device:
+            return as_bytes(storage).clone()
+        return as_bytes(storage).cpu() if self._take_host_room(storage) else self._write(storage)
+
+    def restore(self) -> None:
+        for storage, (nbytes, copy) in list(self._copies.items()):
+            if storage.nbytes() < nbytes:
+                storage.resize_(nbytes)
+            if isinstance(copy, Tensor):
+                # Borrowed memory may be a read-only mapping, so it is written only if it has changed.
+                if (target := as_bytes(storage)[:nbytes]).is_cpu and not storage.resizable() and target.equal(copy):
+                    continue
+                target.copy_(copy)
+            elif self._file is not None:
+                self._file.seek(copy)
+                for start, length in _chunks(nbytes):
+                    _read_chunk(self._file, storage, start, length)
+
+    def close(self) -> None:
+        self._copies.clear()
+        if self._file is not None:
+            self._file.close()
+
+    def _take_host_room(self, storage: UntypedStorage) -> bool:
+        if storage.device.type == "cpu":
+            return False
+        if self._host_room_bytes is None:
+            self._host_room_bytes = min(host.available_bytes() * _HOST_SHARE, _HOST_MOST_BYTES)
+        self._host_room_bytes -= storage.nbytes()
+        return self._host_room_bytes >= 0
+
+    def _write(self, storage: UntypedStorage) -> int:
+        try:
+            if self._file is None:
+                self._file = tempfile.TemporaryFile(prefix="autobatch-")  # noqa: SIM115
+            offset = self._file.seek(0, 2)
+            for start, length in _chunks(storage.nbytes()):
+                chunk = as_bytes(storage)[start : start + length].cpu()
+                self._file.write(_host_view(chunk.data_ptr(), length))
+            self._file.flush()
+        except OSError as error:
+            raise AutobatchError(
+                f"The copy of the model that autobatch restores from could not be written to {tempfile.gettempdir()}: "
+                f"{error}. Free some space there, or set TMPDIR to a larger disk."
+            ) from error
+        return offset
+
+
+def _chunks(nbytes: int) -> Iterator[tuple[int, int]]:
+    return ((start, min(_CHUNK_BYTES, nbytes - start)) for start in range(0, nbytes, _CHUNK_BYTES))
+
+
+def as_bytes(storage: UntypedStorage) -> Tensor:
+    return torch.empty(0, dtype=torch.uint8, device=storage.device).set_(storage)
+
+
+def _host_view(address: int, length: int) -> memoryview:
+    return memoryview((ctypes.c_ubyte * length).from_address(address)).cast("B")
+
+
+def _read_chunk(file: IO[bytes], storage: UntypedStorage, start: int, length: int) -> None:
+    if storage.device.type != "cpu":
+        as_bytes(storage)[start : start + length].copy_(
+            torch.frombuffer(bytearray(file.read(length)), dtype=torch.uint8)
+        )
+        return
+    view = _host_view(storage.data_ptr() + start, length)
+    if storage.resizable():
+        file.readinto(view)  # type: ignore[attr-defined]
+    elif (saved := file.read(length)) != view.tobytes():  # borrowed memory may be a read-only mapping
+        view[:] = saved

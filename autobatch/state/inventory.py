@@ -1,0 +1,83 @@
+"""The list of what a step can change."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable
+from itertools import chain
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.optim import Optimizer
+from torch.optim.lr_scheduler import LRScheduler
+
+from autobatch.distributed.model import WrappedModel, is_wrapper_module
+from autobatch.memory.storages import is_leaf
+from autobatch.state.optimizers import parameters_of
+from autobatch.state.reachable import objects_near
+from autobatch.state.rng import RandomGenerators, is_generator
+from autobatch.torch_internals import BatchNorm, own_buffers_of, own_parameters_of, submodules_of
+
+_TORCHS_OWN_ATTRIBUTES = frozenset(vars(nn.Module()))
+
+
+class Inventory:
+    """The model and the other stateful objects near `roots`, laid out so that they can be saved quickly and often."""
+
+    def __init__(self, model: WrappedModel, roots: Iterable[object]) -> None:
+        things = objects_near([model.module, *roots])
+        self.model = model
+        self.modules = [thing for thing in things if isinstance(thing, nn.Module)]
+        self.optimizers = [thing for thing in things if isinstance(thing, Optimizer)]
+        self.schedulers = [thing for thing in things if isinstance(thing, LRScheduler)]
+        self.scalers = [thing for thing in things if isinstance(thing, torch.amp.GradScaler)]
+        self.optimized_ids = frozenset(map(id, parameters_of(self.optimizers)))
+        self._parameter_tables = list(filter(None, map(own_parameters_of, self.modules)))
+        known = {id(parameter) for table in self._parameter_tables for parameter in table.values()}
+        loose = (thing for thing in things if isinstance(thing, Tensor) and id(thing) not in known)
+        self._leaves = [tensor for tensor in loose if tensor.requires_grad and is_leaf(tensor)]
+        self.buffer_tables = list(map(own_buffers_of, self.modules))
+        # A reset replaces a wrapper's attributes, and that must not be undone.
+        self.own_modules = [module for module in self.modules if not is_wrapper_module(module)]
+        self.attribute_tables = list(map(vars, self.own_modules))
+        self.lazy_modules = [module for module in self.modules if isinstance(module, nn.modules.lazy.LazyModuleMixin)]
+        # The attributes that hold a tensor or a container, or may come to.
+        self.slots = [
+            (vars(module), name)
+            for module in self.own_modules
+            for name, value in vars(module).items()
+            if name not in _TORCHS_OWN_ATTRIBUTES and name not in getattr(module, "__constants__", ())
+            if not isinstance(value, bool | str)
+        ]
+        self._submodule_tables = list(filter(None, map(submodules_of, self.modules)))
+        self._structure = self._structure_now()
+        self.generators = RandomGenerators({model.device, *(each.device for each in self.parameters())}, things)
+
+    def is_outdated(self) -> bool:
+        """Whether a module has since got other submodules or further attributes."""
+        return self._structure != self._structure_now()
+
+    def _structure_now(self) -> object:
+        submodules = [list(table.values()) for table in self._submodule_tables]
+        return submodules, sum(map(len, self.attribute_tables)), [type(module) for module in self.lazy_modules]
+
+    def parameters(self) -> list[Tensor]:
+        """The modules' parameters and other trainable tensors. One may be there twice."""
+        own = chain.from_iterable([table.values() for table in self._parameter_tables])
+        return [each for each in own if each is not None] + self._leaves
+
+    def name_of(self, tensor: Tensor) -> str:
+        for module in self.modules:
+            for name, value in (*module.named_parameters(), *module.named_buffers(), *vars(module).items()):
+                if value is tensor:
+                    return f"{type(module).__name__}.{name}"
+        return f"a tensor of shape {tuple(tensor.shape)}"
+
+    def uses_batch_statistics(self) -> bool:
+        norms: list[Any] = [module for module in self.modules if isinstance(module, BatchNorm)]
+        return any(norm.training or norm.running_mean is None for norm in norms)
+
+
+def is_listed(thing: object) -> bool:
+    """Whether an inventory made without this object would miss something."""
+    return isinstance(thing, nn.Module | Optimizer | torch.amp.GradScaler) or is_generator(thing)

@@ -1,0 +1,78 @@
+"""Finding the objects that a user's function can change, by following what it refers to."""
+
+from __future__ import annotations
+
+import functools
+import sys
+import types
+from collections import deque
+from collections.abc import Iterable
+from contextlib import suppress
+from itertools import islice
+from typing import Any
+
+from torch import Tensor, nn
+from torch.optim import Optimizer
+
+_DEPTH, _SHALLOW_DEPTH = 8, 2
+MOST_ITEMS = 256  # a longer container is data, not a collection of models
+_MOST_OBJECTS = 100_000
+_STATELESS = (str, bytes, int, float, type, types.ModuleType, types.NoneType)
+
+
+def objects_near(roots: Iterable[object], *, is_shallow: bool = False) -> list[object]:
+    """The roots and what they refer to. A shallow search, for every step, does not enter modules or optimizers."""
+    seen: dict[int, object] = {}
+    level = list(roots)
+    for _ in range(_SHALLOW_DEPTH + 1 if is_shallow else _DEPTH + 1):
+        following: list[object] = []
+        for thing in level:
+            if id(thing) in seen or isinstance(thing, _STATELESS) or len(seen) >= _MOST_OBJECTS:
+                continue
+            seen[id(thing)] = thing
+            if isinstance(thing, nn.Module | Optimizer):
+                if is_shallow:
+                    continue
+                level += thing.children() if isinstance(thing, nn.Module) else ()
+            if isinstance(thing, types.MethodType):
+                level += thing.__self__, thing.__func__
+            elif not isinstance(thing, Tensor):
+                following += _referents(thing)
+        level = following
+    return list(seen.values())
+
+
+def _referents(thing: Any) -> Iterable[object]:
+    if isinstance(thing, functools.partial):
+        return thing.func, *thing.args, *thing.keywords.values()
+    if isinstance(thing, types.FunctionType):
+        return variables_of(thing).values()
+    if isinstance(thing, dict):
+        return islice(dict.values(thing), MOST_ITEMS)
+    if type(thing) in (list, set, deque) or isinstance(thing, tuple):
+        return islice(thing, MOST_ITEMS)
+    with suppress(AttributeError, TypeError):
+        return [value for value in object.__getattribute__(thing, "__dict__").values() if not _is_empty(value)]
+    return ()
+
+
+def _is_empty(value: object) -> bool:
+    return isinstance(value, dict | set) and not value
+
+
+def variables_of(function: types.FunctionType) -> dict[str, object]:
+    """The function's defaults, and the enclosing and global variables that it names."""
+    code, namespace = function.__code__, function.__globals__
+    variables = dict(zip(code.co_varnames[: code.co_argcount][::-1], (function.__defaults__ or ())[::-1], strict=False))
+    variables.update(function.__kwdefaults__ or {})
+    for name, cell in zip(code.co_freevars, function.__closure__ or (), strict=True):
+        with suppress(ValueError):  # not assigned yet
+            variables[name] = cell.cell_contents
+    package = str(namespace.get("__name__")).partition(".")[0]
+    if package not in ("torch", "autobatch") and package not in sys.stdlib_module_names:
+        variables.update({name: namespace[name] for name in _names_in(code) if name in namespace})
+    return variables
+
+
+def _names_in(code: types.CodeType) -> tuple[str, ...]:
+    return sum((_names_in(each) for each in code.co_consts if type(each) is types.CodeType), code.co_names)

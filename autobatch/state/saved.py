@@ -1,0 +1,148 @@
+"""The one way to save and restore: lightly around each guarded attempt, and deeply around a search."""
+
+from __future__ import annotations
+
+from collections.abc import Collection, Iterable
+from itertools import chain
+from weakref import WeakKeyDictionary
+
+import torch
+from torch import Tensor
+from torch.nn.parameter import is_lazy
+from torch.optim import Optimizer
+from torch.utils.hooks import RemovableHandle
+
+from autobatch.memory.storages import bytes_of, clear_gradients
+from autobatch.state.attributes import SavedAttributes
+from autobatch.state.backup import Backup
+from autobatch.state.copy_on_write import CopyOnWrite
+from autobatch.state.gradients import EarlierGradients
+from autobatch.state.inventory import Inventory
+from autobatch.state.optimizers import parameters_of
+from autobatch.torch_internals import base_of, remove_module_hooks_since, scaler_stages
+
+# Up to these sizes a copy costs less than finding out whether it is needed: for one tensor, and for a whole search.
+_SMALL_ELEMENTS, _SMALL_TOTAL_BYTES = 2**14, 2**24
+
+
+class SavedState:
+    """What forward and backward change: gradients, buffers, modules' attributes, scalers and random generators.
+
+    With `is_deep` it also has what an update changes: weights, optimizers and schedulers. Frozen weights and large
+    buffers are copied only on a write, unless their ids are in `changing`. Saving changes nothing.
+
+    Args:
+        others: Tensors outside the inventory that the step may change, or give a gradient.
+        on_device: Keep the copies beside their tensors, which is faster but may run out of memory.
+        copies_gradients: False if the step runs no backward pass.
+    """
+
+    def __init__(
+        self,
+        inventory: Inventory,
+        *,
+        is_deep: bool = False,
+        others: Iterable[Tensor] = (),
+        changing: Collection[int] = (),
+        on_device: bool = False,
+        copies_gradients: bool = True,
+    ) -> None:
+        self.inventory, self.model = inventory, inventory.model
+        self._restore_generators = inventory.generators.save()
+        self._are_gradients_freed = False
+        self._next_hook_id = RemovableHandle.next_id
+        self._parameters = [*inventory.parameters(), *others]
+        self._attributes = SavedAttributes(is_deep=is_deep)
+        # Weak, because a step may make an optimizer for each batch, whose memory training would not hold on to.
+        self._adopted: WeakKeyDictionary[Optimizer, SavedAttributes] = WeakKeyDictionary()
+        copied, watched = self._save_deeply() if is_deep else self._save_lightly(changing)
+        self.copy_on_write = CopyOnWrite(watched)
+        self._gradients = EarlierGradients(self.model, self._parameters)
+        gradients = self._gradients.tensors() if copies_gradients else []
+        self.has_copies_on_device = on_device and bool(gradients or changing)
+        self._backup, self._gradient_backup = Backup(on_device=on_device), Backup(on_device=on_device)
+        if copied or gradients:
+            self._backup.add(copied)
+            self._gradient_backup.add(gradients)
+
+    def _save_lightly(self, changing: Collection[int]) -> tuple[list[Tensor], list[Tensor]]:
+        """Returns the tensors to copy now, and those to copy on a write."""
+        inventory, attributes = self.inventory, self._attributes
+        attributes.add_tables(inventory.attribute_tables + inventory.buffer_tables)
+        attributes.add([table.get(name) for table, name in inventory.slots])
+        attributes.add(chain.from_iterable([table.values() for table in filter(None, inventory.buffer_tables)]))
+        attributes.add([scaler_stages(scaler) for scaler in inventory.scalers if scaler.is_enabled()])
+        for module in inventory.lazy_modules:
+            attributes.add_object(module)
+        copied = [tensor for tensor in attributes.tensors if not is_lazy(tensor) and tensor.numel() <= _SMALL_ELEMENTS]
+        left_out = inventory.optimized_ids.union(map(id, copied))  # an update that a custom step has made stands
+        frozen = [each for each in attributes.tensors + self._parameters if not each.requires_grad]
+        watched = [each for each in frozen if id(each) not in left_out and not is_lazy(each)]
+        copied = [each for each in copied if not each.requires_grad] + [
+            each for each in watched if id(each) in changing
+        ]
+        watched = [each for each in watched if id(each) not in changing]
+        if self.model.wrappers:  # FSDP's views of its flat parameters are its own to reset
+            copied, watched = ([each for each in kind if base_of(each) is None] for kind in (copied, watched))
+        return copied, watched
+
+    def _save_deeply(self) -> tuple[list[Tensor], list[Tensor]]:
+        inventory, attributes = self.inventory, self._attributes
+        helpers = [each for wrapper in self.model.wrappers for each in wrapper.stateful_helpers()]
+        for owner in (*inventory.optimizers, *inventory.schedulers, *inventory.scalers, *helpers):
+            if type(owner).__module__ != "builtins":
+                attributes.add_object(owner)
+        updated = set(map(id, attributes.tensors)) - set(map(id, parameters_of(inventory.optimizers)))
+        for module in inventory.own_modules:
+            attributes.add_object(module)
+        for module in inventory.modules:
+            attributes.add_attribute(module, "training")
+            attributes.add(module.buffers(recurse=False))
+        self._parameters += parameters_of(inventory.optimizers)
+        attributes.add(self._parameters)
+        frozen = {id(each): each for each in attributes.tensors if not each.requires_grad and id(each) not in updated}
+        frozen = {key: each for key, each in frozen.items() if not is_lazy(each) and each.numel() > _SMALL_ELEMENTS}
+        frozen = frozen if bytes_of(frozen.values()) > _SMALL_TOTAL_BYTES else {}
+        return [tensor for tensor in attributes.tensors if id(tensor) not in frozen], list(frozen.values())
+
+    @property
+    def optimizers(self) -> list[Optimizer]:
+        return [*self.inventory.optimizers, *self._adopted]
+
+    def parameters(self) -> list[Tensor]:
+        """Whatever a step may have given a gradient."""
+        return self._parameters + parameters_of(self._adopted)
+
+    def tensors(self) -> list[Tensor]:
+        return self._attributes.tensors
+
+    def adopt(self, optimizer: Optimizer) -> None:
+        """Also save an optimizer that the inventory missed, just before its first update."""
+        if not any(optimizer is known for known in self.optimizers):
+            attributes = self._adopted[optimizer] = SavedAttributes(is_deep=True)
+            attributes.add([vars(optimizer)])
+            watched = set(map(id, self.copy_on_write.tensors))
+            self._backup.add(tensor for tensor in attributes.tensors if id(tensor) not in watched)
+
+    def free_gradients(self) -> None:
+        """Keep the saved gradients out of memory until `restore(with_gradients=True)`. Training holds only one set."""
+        self._gradients.free_memory()
+        self._are_gradients_freed = True
+
+    def restore(self, *, with_gradients: bool = False) -> None:
+        """Put everything back, on a model that was just reset. Can be repeated."""
+        clear_gradients(self.parameters())
+        remove_module_hooks_since(self._next_hook_id, self.inventory.own_modules)
+        for attributes in (*self._adopted.values(), self._attributes):  # the older record has the last word
+            attributes.restore()
+        self.copy_on_write.backup.restore()
+        self._backup.restore()
+        if with_gradients or not self._are_gradients_freed:
+            self._gradient_backup.restore()
+            self._gradients.put_back()
+        self._restore_generators()
+        torch.clear_autocast_cache()
+
+    def close(self) -> None:
+        for backup in (self._backup, self._gradient_backup, self.copy_on_write.backup):
+            backup.close()

@@ -1,0 +1,1 @@
+"""What one step is: forward, backward and the update."""

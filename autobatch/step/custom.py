@@ -1,0 +1,90 @@
+"""The step of `custom_step`: a function that runs its own backward passes and updates."""
+
+from __future__ import annotations
+
+import functools
+import logging
+from collections.abc import Callable
+from contextlib import ExitStack
+from typing import Any
+
+from torch.optim import Optimizer
+
+from autobatch.data.micro_batches import Batch
+from autobatch.data.structure import tensors_in
+from autobatch.distributed.coordinator import ALONE, Coordinator, current_coordinator
+from autobatch.distributed.model import WrappedModel
+from autobatch.patching import patched
+from autobatch.state.optimizers import plain_optimizer
+from autobatch.state.reachable import objects_near
+from autobatch.step.autograd import on_backward, zero_backward_from
+from autobatch.step.base import Step, current_trial, detached
+from autobatch.step.update import raise_if_interrupted
+
+logger = logging.getLogger("autobatch")
+
+
+class CustomStep(Step):
+    """A step whose updates stand once they are made, so that each micro-batch is a step of its own."""
+
+    is_atomic = False
+
+    def __init__(self, model: WrappedModel, function: Callable[..., Any], optimizers: list[Optimizer]) -> None:
+        super().__init__(model, function)
+        optimizers = optimizers + [thing for thing in objects_near([function]) if isinstance(thing, Optimizer)]
+        self.optimizers = list({id(each): each for each in map(plain_optimizer, optimizers)}.values())
+
+    def forward(self, batch: Batch) -> Any:
+        batch.updates_made = batch.updates_made or (0,) * len(self.optimizers)
+        coordinator = current_coordinator() if self.model.wrappers and current_trial.get() is None else ALONE
+        with ExitStack() as stack:
+            for index, optimizer in enumerate(self.optimizers):
+                step = functools.partial(_Updates(optimizer, index, batch, coordinator).step, optimizer.step)
+                stack.enter_context(patched(optimizer, "step", functools.wraps(optimizer.step)(step)))
+            if batch.is_padding:
+                stack.enter_context(on_backward(lambda tensors: zero_backward_from(tensors_in(tensors))))
+            return detached(super().forward(batch))
+
+    def on_first_split(self, batch: Batch) -> None:
+        logger.warning(
+            "custom_step now runs on micro-batches, so there are more updates, each from fewer samples. "
+            "train_step would keep the whole batch's update."
+        )
+
+
+class _Updates:
+    """Stands in for one optimizer's `step`, and skips the updates that these rows have already caused."""
+
+    def __init__(self, optimizer: Optimizer, index: int, batch: Batch, coordinator: Coordinator) -> None:
+        self._optimizer, self._index, self._batch, self._coordinator = optimizer, index, batch, coordinator
+        self._calls = 0
+        self._has_begun = False
+
+    def step(self, real_step: Callable[..., Any], closure: Callable[[], Any] | None = None, **options: Any) -> Any:
+        self._calls += 1
+        made = self._batch.updates_made
+        if self._calls <= made[self._index]:
+            return closure() if closure else None
+        self._has_begun = False
+        try:
+            if closure is None:
+                self._begin()
+                result = real_step(**options)
+            else:
+                result = real_step(functools.partial(self._evaluate, closure), **options)
+        except Exception as error:
+            if self._has_begun:
+                raise_if_interrupted(error, [self._optimizer])
+            raise
+        self._batch.updates_made = (*made[: self._index], self._calls, *made[self._index + 1 :])
+        return result
+
+    def _evaluate(self, closure: Callable[[], Any]) -> Any:
+        """An optimizer changes nothing until its closure has returned once."""
+        loss = closure()
+        self._begin()
+        return loss
+
+    def _begin(self) -> None:
+        self._coordinator.check()  # the gradient may hold a placeholder's zeros, if another rank has failed
+        self._has_begun = True

@@ -1,0 +1,137 @@
+"""The step that a search runs: the user's `step=` or an inferred call, and whatever it leaves undone."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from contextlib import nullcontext
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.optim import Optimizer
+
+from autobatch.data.micro_batches import Batch
+from autobatch.distributed.model import WrappedModel, unwrapped
+from autobatch.errors import InvalidArgumentError
+from autobatch.state.optimizers import needs_closure
+from autobatch.step.autograd import on_backward
+from autobatch.step.base import Step, current_trial, leave_gradients
+from autobatch.step.inferred import InferredCall, LightningCall, LossFunction, is_lightning_module, loss_in
+
+
+class UndecoratedStep(Step):
+    """A function that either returns a loss, or is seen to run its own backward pass and so to be the whole step."""
+
+    def __init__(
+        self,
+        model: WrappedModel,
+        step: Callable[[Any], Any] | None,
+        *,
+        loss_fn: LossFunction | None = None,
+        optimizers: list[Optimizer],
+        is_training: bool,
+    ) -> None:
+        for name, function in (("step", step), ("loss_fn", loss_fn)):
+            if function is not None and not callable(function):
+                raise InvalidArgumentError(f"{name} must be a function, not {type(function).__name__}.")
+        if step is not None and loss_fn is not None:
+            raise InvalidArgumentError("Pass step= or loss_fn=, not both: a step computes its own loss.")
+        self._loss_fn, self._is_inferred = loss_fn, step is None
+        if step is None and loss_fn is None and is_lightning_module(model.module):
+            step = LightningCall(model.module, model.device, is_training=is_training)
+        super().__init__(model, step or InferredCall(model.module, loss_fn, model.device, is_training=is_training))
+        self.is_training = self.grad_enabled = is_training
+        self.optimizers = self._given_optimizers = optimizers if is_training else []
+        self._runs_own_backward = self._assumes_adamw = self.has_default_optimizers = False
+
+    def begin_trial(self) -> None:
+        if not self.is_training:
+            self.model.module.eval()
+        elif not self.model.module.training:  # otherwise the user may have frozen some modules' statistics
+            self.model.module.train()
+
+    def end_trial(self) -> None:
+        """Drop the default optimizers, so that each trial starts with no state."""
+        self.optimizers = self._given_optimizers
+
+    def forward(self, batch: Batch) -> Any:
+        is_known = self._is_inferred or self._runs_own_backward or not self.is_training
+        with nullcontext() if is_known else on_backward(self._note_backward):
+            output = self.function(batch.data)
+        if isinstance(output, tuple | list) and output and not hasattr(output, "loss"):
+            output = output[0]
+        return output if isinstance(output, Tensor) else loss_in(output)
+
+    def loss_of(self, output: Tensor | None, batch: Batch) -> Tensor | None:
+        has_gradient = output is not None and output.requires_grad
+        if not self.is_training or self._runs_own_backward or not (self._is_inferred or has_gradient):
+            return None
+        if output is None or not has_gradient:
+            raise InvalidArgumentError(
+                "The loss has no gradient: no parameter that it depends on has requires_grad=True. "
+                'For inference, pass mode="eval".'
+            )
+        if output.numel() != 1:
+            raise InvalidArgumentError(
+                f"The loss must be one number, but its shape is {tuple(output.shape)}. Average it."
+            )
+        return output
+
+    def backward(self, loss: Tensor) -> None:
+        try:
+            loss.backward()
+        except RuntimeError as error:
+            is_second = "backward through the graph a second time" in str(error)
+            if self._is_inferred or not is_second or self.has_default_optimizers:
+                raise
+            self._note_backward()  # through torch.autograd.grad
+        else:
+            leave_gradients()
+
+    def _note_backward(self, _: object = None) -> None:
+        self._runs_own_backward = True
+
+    def run_trial(self, batch: Batch) -> None:
+        def evaluate() -> Any:
+            self._zero_grad()
+            return self.forward_backward(batch)
+
+        self.forward_backward(batch)
+        if self.is_training and (trial := current_trial.get()) is not None and trial.has_left_gradients:
+            if not self.optimizers:
+                self.optimizers, self.has_default_optimizers = self._default_optimizers(), True
+            for optimizer in self.optimizers:
+                optimizer.step(evaluate) if needs_closure(optimizer) else optimizer.step()
+            self._zero_grad()
+
+    def _zero_grad(self) -> None:
+        for optimizer in self.optimizers:
+            optimizer.zero_grad()
+
+    def _default_optimizers(self) -> list[Optimizer]:
+        if isinstance(self.function, LightningCall) and (configured := self.function.optimizers()):
+            return configured
+        trained = [parameter for parameter in self.model.module.parameters() if parameter.requires_grad]
+        sparse = [p for p in trained if p.grad is not None and p.grad.is_sparse]
+        dense = [p for p in trained if p.grad is None or not p.grad.is_sparse]
+        self._assumes_adamw = bool(trained)
+        kinds = ((torch.optim.AdamW, dense), (torch.optim.SparseAdam, sparse))
+        return [kind(parameters, lr=1e-8) for kind, parameters in kinds if parameters]
+
+    def functions(self) -> list[object]:
+        """The user's code that a step runs, as far as it is known."""
+        hooks = ("forward", "training_step") if self.is_training else ("forward", "validation_step")
+        return [
+            self.function,
+            self._loss_fn,
+            *(getattr(type(unwrapped(self.model.module)), hook, None) for hook in hooks),
+        ]
+
+    def notes(self) -> list[str]:
+        """What was assumed, for the report."""
+        notes = []
+        if self._assumes_adamw:
+            notes.append("No optimizer was given, so room is left for AdamW. Pass optimizer= to measure yours.")
+        if isinstance(self.function, InferredCall) and self.function.stand_in:
+            notes.append(f"The loss was a stand-in, {self.function.stand_in}. Pass loss_fn= or step= to measure yours.")
+        return notes

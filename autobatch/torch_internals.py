@@ -1,0 +1,115 @@
+"""The private torch names that every model needs, and the check that a private name still exists.
+
+Those of CUDA, the profiler, collectives, DDP and FSDP are each in a file of their own.
+"""
+
+from __future__ import annotations
+
+import operator
+import sys
+from collections.abc import Callable, Iterable, Iterator
+from typing import Any
+
+import torch
+from torch import Tensor, UntypedStorage, nn
+
+from autobatch.errors import UnsupportedError
+
+
+def require(owner: object, names: str) -> None:
+    """Refuse a torch that lacks any of these names, which may have dots. Half a reset would give wrong weights."""
+    for name in names.split():
+        try:
+            operator.attrgetter(name)(owner)
+        except AttributeError:
+            raise UnsupportedError(
+                f"autobatch relies on {getattr(owner, '__name__', type(owner).__name__)}.{name}, a private name that "
+                f"torch {torch.__version__} does not have. Upgrade autobatch, or use a torch that it lists as tested."
+            ) from None
+
+
+require(torch, "_C._has_storage _C._storage_Use_Count _C.DisableTorchFunction nn.modules.batchnorm._BatchNorm")
+require(torch.utils, "_python_dispatch.TorchDispatchMode _python_dispatch.is_traceable_wrapper_subclass")
+require(torch.utils, "_pytree.tree_leaves")
+require(Tensor, "_version _base _indices _values")
+require(UntypedStorage, "_cdata")
+require(torch.ops.aten.add.Tensor, "_schema")
+require(nn.Module(), "_modules _parameters _buffers _forward_hooks _forward_pre_hooks")
+
+BatchNorm = torch.nn.modules.batchnorm._BatchNorm
+has_storage = torch._C._has_storage
+is_wrapper_subclass = torch.utils._python_dispatch.is_traceable_wrapper_subclass
+without_torch_function = torch._C.DisableTorchFunction
+version_of: Callable[[Tensor], int] = operator.attrgetter("_version")
+base_of: Callable[[Tensor], Tensor | None] = operator.attrgetter("_base")
+# A module's own dictionaries. Reading them is many times faster than its iterators.
+submodules_of: Callable[[nn.Module], dict[str, Any]] = operator.attrgetter("_modules")
+own_parameters_of: Callable[[nn.Module], dict[str, Any]] = operator.attrgetter("_parameters")
+own_buffers_of: Callable[[nn.Module], dict[str, Any]] = operator.attrgetter("_buffers")
+
+
+def sparse_parts(tensor: Tensor) -> tuple[Tensor, Tensor]:
+    """The indices and values of a COO tensor, also if it is not coalesced."""
+    return tensor._indices(), tensor._values()
+
+
+def tensors_among(values: Any) -> list[Tensor]:
+    """The tensors in an operator's arguments or results."""
+    return [leaf for leaf in torch.utils._pytree.tree_leaves(values) if isinstance(leaf, Tensor)]
+
+
+def use_count(storage: UntypedStorage) -> int:
+    """How many tensors use the storage."""
+    return int(torch._C._storage_Use_Count(storage._cdata)) - 1
+
+
+def remove_module_hooks_since(first_id: int, modules: Iterable[nn.Module]) -> None:
+    for module in modules:
+        for hooks in (module._forward_hooks, module._forward_pre_hooks):
+            for key in [key for key in hooks if key >= first_id]:
+                del hooks[key]
+
+
+def scaler_stages(scaler: Any) -> dict[int, Any]:
+    """Where an enabled gradient scaler notes which optimizers it has unscaled or stepped."""
+    require(scaler, "_per_optimizer_states")
+    stages: dict[int, Any] = scaler._per_optimizer_states
+    return stages
+
+
+def dynamo() -> Any:
+    """The compiler behind `torch.compile`, or None if it has not been imported, and so has compiled nothing."""
+    module = sys.modules.get("torch._dynamo")
+    if module is not None and not hasattr(module, "callback_handler"):
+        require(module, "callback_handler")
+    return module
+
+
+def written_arguments(function: Any, args: Any, kwargs: dict[str, Any]) -> Iterator[Any]:
+    """The arguments that an operator may change in place."""
+    for index, argument in enumerate(function._schema.arguments if hasattr(function, "_schema") else ()):
+        # Batch normalization and collectives write to arguments without declaring it.
+        is_undeclared = argument.name.startswith("running_") or (function.namespace == "c10d" and not index)
+        if is_undeclared or (argument.alias_info is not None and argument.alias_info.is_write):
+            yield args[index] if index < len(args) else kwargs.get(argument.name)
+
+
+class OperatorMode(torch.utils._python_dispatch.TorchDispatchMode):
+    """Passes each operator that this thread runs, in forward or backward, to `run(operator, args, kwargs)`."""
+
+    supports_higher_order_operators = True
+
+    def __init__(self, run: Callable[[Any, Any, dict[str, Any]], Any]) -> None:
+        super().__init__()  # type: ignore[no-untyped-call]
+        self._run = run
+
+    def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        return self._run(func, args, kwargs or {})
+
+
+class EagerOperatorMode(OperatorMode):
+    """The same, but compiled code stays compiled, and so is not seen."""
+
+    @classmethod
+    def ignore_compile_internals(cls) -> bool:
+        return True

@@ -1,0 +1,171 @@
+"""When the guard splits, when it grows back, and what it says."""
+
+import json
+import random
+from unittest import mock
+
+import pytest
+import torch
+from hypothesis import given
+from hypothesis import strategies as st
+from torch import nn
+
+import autobatch
+from autobatch.data.micro_batches import halvings, micro_batch_sizes
+from autobatch.memory.cpu import CpuMemory
+from autobatch.testing import inject_oom
+from tests.checks import logged, oom
+from tests.guard.twins import Twins, batch_of, mlp
+from tests.rigs import card
+
+
+def limited_to(tokens, exponent=1):
+    """A step that fails above so many tokens, and the shapes that it was given."""
+    model, shapes = nn.Linear(1, 1), []
+
+    @autobatch.train_step(model)
+    def step(batch):
+        shapes.append(tuple(batch.shape))
+        if batch.shape[0] * batch.shape[1] ** exponent > tokens[0]:
+            raise oom()
+        return model(batch[:, :1]).mean()
+
+    return step, shapes
+
+
+@given(rows=st.integers(1, 300), size=st.integers(1, 300), smallest=st.integers(1, 8))
+def test_micro_batches_cover_the_batch_and_none_is_too_small(rows, size, smallest):
+    sizes = micro_batch_sizes(rows, max(size, smallest), smallest)
+    assert sum(sizes) == rows
+    assert min(sizes) >= min(smallest, rows)
+    largest = [max(micro_batch_sizes(rows, each, smallest)) for each in halvings(rows, smallest)]
+    assert largest == sorted(set(largest), reverse=True)
+    assert largest[-1] < 2 * smallest or rows < 2 * smallest
+
+
+def test_one_outlier_does_not_slow_the_rest():
+    step, shapes = limited_to([32 * 10])
+    for index in range(300):
+        step(torch.ones(32, 40 if index == 100 else 10))
+    assert (step.stats.split_steps, step.micro_batch_size) == (1, 32)
+    assert shapes[-199:] == [(32, 10)] * 199
+
+
+def test_grows_back_once_a_neighbour_has_gone():
+    tokens = [3]
+    step, _ = limited_to(tokens)
+    with logged() as log:
+        step(torch.ones(32, 1))
+        assert step.micro_batch_size == 2
+        tokens[0] = 32
+        for _ in range(15):
+            step(torch.ones(32, 1))
+    assert step.micro_batch_size == 32
+    assert "shrinks from 32 to 16. CUDA out of memory." in log[0]
+    assert "grows from 16 to 32" in log[-1]
+
+
+@pytest.mark.parametrize(("rows", "limit"), [(32, 31), (64, 5), (20, 1), (512, 64), (1000, 40)])
+def test_a_lasting_limit_costs_few_errors(rows, limit):
+    step, _ = limited_to([limit])
+    for _ in range(300):
+        step(torch.ones(rows, 1))
+    assert step.stats.recoveries <= 12
+    assert limit / 2 <= step.micro_batch_size <= limit
+
+
+@pytest.mark.parametrize("seed", range(5))
+@pytest.mark.parametrize("exponent", [1, 2])
+def test_short_batches_run_whole_and_long_ones_are_split_before_they_fail(seed, exponent):
+    step, _ = limited_to([16 * 100**exponent], exponent)
+    lengths = random.Random(seed).choices(range(10, 400), k=300)
+    split = []
+    for length in lengths:
+        step(torch.ones(16, length))
+        split.append(step.micro_batch_size < 16)
+    assert step.stats.recoveries <= (12 if exponent == 1 else 16)  # the policy takes cost to be linear in length
+    short = [
+        was_split for was_split, length in zip(split[50:], lengths[50:], strict=True) if length <= 75 / exponent**2
+    ]
+    assert short
+    assert not any(short)
+
+
+def test_an_allocator_that_keeps_flushing_is_a_reason_to_shrink():
+    twins = Twins()
+    with mock.patch.object(CpuMemory, "allocator_retries", lambda _: twins.sizes.count(8)), logged() as log:
+        for _ in range(6):
+            twins.step(batch_of(8))
+    assert twins.sizes == [8] * 4 + [4] * 4
+    assert "keeps flushing its cache; the micro-batch size shrinks from 8 to 4" in log[0]
+
+
+@pytest.mark.cuda
+def test_real_thrashing_on_the_gpu():
+    model = nn.Linear(1, 1).cuda()
+    other_stream = torch.cuda.Stream()
+
+    @autobatch.train_step(model)
+    def step(batch):
+        for stream in (torch.cuda.current_stream(), other_stream):  # a cached block serves only its own stream
+            with torch.cuda.stream(stream):
+                torch.empty(len(batch) * 80 * 2**20, dtype=torch.uint8, device="cuda")
+        return model(batch).mean()
+
+    with card.leaving(card.GiB):
+        for _ in range(6):
+            step(torch.ones(8, 1).cuda())
+    assert (step.micro_batch_size, step.stats.recoveries) == (4, 0)
+
+
+def test_state_survives_json_and_spares_the_errors():
+    before, after = Twins(limit=2), Twins(limit=2)
+    before.step(batch_of(8))
+    after.step.load_state_dict(json.loads(json.dumps(before.step.state_dict())))
+    assert after.step.micro_batch_size == 2
+    after.step(batch_of(8))
+    assert after.sizes == [2] * 4
+    assert after.step.stats.steps == 2
+    with pytest.raises(autobatch.InvalidArgumentError, match="format_version"):
+        after.step.load_state_dict({**before.step.state_dict(), "format_version": 2})
+
+
+def test_an_explicit_setting_wins_over_loaded_state():
+    before, after = Twins(limit=2), Twins(min_micro_batch_size=4)
+    before.step(batch_of(8))
+    after.step.load_state_dict(before.step.state_dict())
+    after.step(batch_of(8))
+    assert after.sizes == [4, 4]
+
+
+def test_batch_norm_is_warned_of_once_and_gets_no_micro_batch_of_one_row():
+    twins = Twins(mlp(nn.BatchNorm1d(16)), limit=2)
+    with logged() as log:
+        twins.step(batch_of(8))
+        twins.limit = 3
+        twins.step(batch_of(9))
+    assert twins.sizes == [8, 4, 2, 2, 2, 2, 3, 3, 3]
+    assert sum("BatchNorm" in line for line in log) == 1
+
+
+@pytest.mark.parametrize("dynamic", [None, False])
+def test_five_shrinks_stay_within_the_recompile_limit(dynamic):
+    torch._dynamo.reset()
+    graphs = []
+    net = mlp()
+    twins = Twins(torch.compile(net, backend=lambda graph, _: graphs.append(graph) or graph, dynamic=dynamic), limit=4)
+    with logged() as log:
+        for seed in range(30):
+            twins.step(batch_of(100, seed))
+    assert twins.step.micro_batch_size == 4
+    assert len(graphs) <= (6 if dynamic is False else 2)
+    assert "trying 100 again" in log[0]
+    assert "torch.compile compiled in this step" in log[0]
+    assert any("recompiled in this step, because" in line and "size mismatch" in line for line in log)
+
+
+def test_the_log_says_when_nothing_was_compiled():
+    twins = Twins()
+    with inject_oom(twins.model[0]), logged() as log:
+        twins.step(batch_of(8))
+    assert log[0].endswith("Nothing was compiled in this step.")

@@ -16,7 +16,8 @@ from autobatch.report import Report
 from autobatch.report.explain import explain
 from autobatch.search.api import find_batch_size, tune
 from autobatch.search.budget import budget_sampler
-from autobatch.strategies.remedies import checkpoint_activations, offload_activations
+from autobatch.strategies.offload import offload_activations
+from autobatch.strategies.remedies import checkpoint_activations
 
 __all__ = [
     "AutobatchError",

@@ -83,6 +83,9 @@ class GuardSettings(Settings):
     min_micro_batch_size: Count = 1
     on_unfit: Literal["raise", "skip"] = "raise"
     memory_limit: Limit | None = None
+    exact: bool = False
+    micro_batch_size: Count | None = None
+    multiple_of: Count = 1
 
 
 class SearchSettings(Settings):

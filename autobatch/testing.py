@@ -18,6 +18,7 @@ from autobatch.memory import host
 from autobatch.memory.counter import StorageCounter
 from autobatch.memory.storages import live_storages
 from autobatch.settings import Count, Settings
+from autobatch.step.base import current_trial
 from autobatch.units import format_bytes, parse_memory_limit
 
 __all__ = ["Fault", "inject_oom", "memory_limit"]
@@ -103,7 +104,8 @@ def inject_oom(
 
     def applies(args: Any, kwargs: Any) -> bool:
         rows = next((len(tensor) for tensor in tensors_in((args, kwargs)) if tensor.ndim), 0)
-        return above is None or rows > plan.above
+        trial = current_trial.get()  # the analysis keeps no activations, and is not one of the passes that are counted
+        return not (trial and trial.is_analysis) and (above is None or rows > plan.above)
 
     @torch.compiler.disable  # type: ignore[untyped-decorator]
     def before_forward(_: nn.Module, args: Any, kwargs: Any) -> None:

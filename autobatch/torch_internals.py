@@ -8,6 +8,7 @@ from __future__ import annotations
 import operator
 import sys
 from collections.abc import Callable, Iterable, Iterator
+from functools import cache
 from typing import Any
 
 import torch
@@ -31,7 +32,8 @@ def require(owner: object, names: str) -> None:
 require(torch, "_C._has_storage _C._storage_Use_Count _C.DisableTorchFunction nn.modules.batchnorm._BatchNorm")
 require(torch.utils, "_python_dispatch.TorchDispatchMode _python_dispatch.is_traceable_wrapper_subclass")
 require(torch.utils, "_pytree.tree_leaves")
-require(Tensor, "_version _base _indices _values")
+require(Tensor, "_version _base _indices _values _backward_hooks _post_accumulate_grad_hooks")
+require(type("Function", (torch.autograd.Function,), {}), "_backward_cls._forward_cls")
 require(UntypedStorage, "_cdata")
 require(torch.ops.aten.add.Tensor, "_schema")
 require(nn.Module(), "_modules _parameters _buffers _forward_hooks _forward_pre_hooks")
@@ -83,6 +85,42 @@ def dynamo() -> Any:
     if module is not None and not hasattr(module, "callback_handler"):
         require(module, "callback_handler")
     return module
+
+
+@cache
+def name_of_operator(operator: Any) -> str:
+    """Such as "add" for every overload of `aten::add` and `aten::add_`. Other namespaces are kept."""
+    name = operator._schema.name.removeprefix("aten::") if hasattr(operator, "_schema") else f"higher order::{operator}"
+    return str(name if name.endswith("__") else name.removesuffix("_"))
+
+
+@cache
+def _defaults_of(operator: Any) -> dict[str, Any]:
+    return (
+        {each.name: each.default_value for each in operator._schema.arguments} if hasattr(operator, "_schema") else {}
+    )
+
+
+def named_arguments(operator: Any, args: Any, kwargs: dict[str, Any]) -> dict[str, Any]:
+    """All of an operator's arguments by name, in the order of its schema."""
+    defaults = _defaults_of(operator)
+    return {**defaults, **dict(zip(defaults or map(str, range(len(args))), args, strict=False)), **kwargs}
+
+
+def fake_tensor_mode() -> Any:
+    """A mode in which operators work out shapes and allocate nothing."""
+    require(torch, "_subclasses.FakeTensorMode")
+    return torch._subclasses.FakeTensorMode(allow_non_fake_inputs=True)
+
+
+def gradient_hooks_of(tensor: Tensor) -> tuple[bool, bool]:
+    """Whether the tensor has hooks on its gradient, and hooks that run once that has been accumulated."""
+    return bool(tensor._backward_hooks), bool(tensor._post_accumulate_grad_hooks)
+
+
+def custom_function_of(node: Any) -> type | None:
+    """The `torch.autograd.Function` that made this node of a graph, if one did."""
+    return getattr(node, "_forward_cls", None)
 
 
 def written_arguments(function: Any, args: Any, kwargs: dict[str, Any]) -> Iterator[Any]:

@@ -295,20 +295,18 @@ def test_manual_optimization_is_searched_and_told_what_is_not_guarded():
     assert_identical(*results)
 
 
-def test_a_step_that_cannot_be_split_rightly_runs_with_a_warning_until_it_must_be():
+def test_class_weights_and_a_skipped_batch_need_no_word_from_the_user():
     class Weighted(Module):
         def training_step(self, batch, batch_idx):
-            return F.cross_entropy(self.scores(batch[0]), batch[1], torch.tensor([1.0, 2, 3])) if batch_idx else None
+            return (
+                F.cross_entropy(self.scores(batch[0]), batch[1], torch.tensor([1.0, 2, 3])) if batch_idx % 3 else None
+            )
 
-    class Always(Weighted):
-        def training_step(self, batch, batch_idx):
-            return super().training_step(batch, 1)
-
-    with logged() as log:
-        trainer_with(AutoBatch(batch_size=8)).fit(Always(), loader())
-    assert "will not be able to recover" in log[0]
-    with pytest.raises(autobatch.InvalidArgumentError, match="class weights"):
-        trainer_with(AutoBatch(batch_size=8)).fit(Weighted(limit=4), loader())
+    trainer_with().fit(plain := Weighted(), loader(8))
+    trainer_with(callback := AutoBatch(batch_size=8)).fit(guarded := Weighted(limit=4), loader())
+    stats = callback.state_dict()["guards"]["fit"]["stats"]
+    assert (stats["split_steps"] >= 8, stats["inexact_steps"]) == (True, 0)
+    assert_within_rounding(weights(guarded), weights(plain))
 
 
 @pytest.mark.parametrize("error", [None, KeyError("in the search"), KeyError("in training"), oom()])

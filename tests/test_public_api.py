@@ -17,25 +17,26 @@ SEARCH = (
     "start=None, min_batch_size=1, max_batch_size=None, multiple_of=1, objective='largest', timing_seconds=30, "
     "lengths=None, scan_seconds=10, try_remedies=False, cache=None, progress=None)"
 )
-GUARD = "min_micro_batch_size=1, split=None, on_unfit='raise', memory_limit=None)"
+GUARD = "min_micro_batch_size=1, split=None, on_unfit='raise', memory_limit=None, exact=False, "
+GUARD += "micro_batch_size=None, multiple_of=1"
 CALLBACK = (
     "(*, keep_batch_size=False, batch_size=None, batch_arg_name='batch_size', weight=None, split=None, "
-    "min_micro_batch_size=1, on_unfit='raise', lengths=None, **search)"
+    "min_micro_batch_size=1, on_unfit='raise', lengths=None, exact=False, micro_batch_size=None, **search)"
 )
 SIGNATURES = {
     autobatch: {
         "budget_sampler": "(model, loader, *, lengths=None, shuffle=True, seed=0, headroom=0.1, **search)",
         "checkpoint_activations": "(model, blocks=None)",
-        "custom_step": f"(model, *optimizers, {GUARD}",
+        "custom_step": f"(model, *optimizers, {GUARD})",
         "explain": "(model, error)",
         "find_batch_size": SEARCH,
-        "infer_step": f"(model, *, {GUARD}",
+        "infer_step": f"(model, *, {GUARD}, weight=None, join=None, pad_value=None)",
         "is_oom": "(error)",
         "offload_activations": "()",
         "register_oom_pattern": "(pattern)",
         "reshard_and_cleanup": "(model, optimizer=None)",
         "resize_loader": "(loader, batch_size)",
-        "train_step": f"(model, optimizer=None, *, scaler=None, clip_grad_norm=None, weight=None, {GUARD}",
+        "train_step": f"(model, optimizer=None, *, scaler=None, clip_grad_norm=None, weight=None, {GUARD})",
         "tune": SEARCH,
     },
     autobatch.testing: {
@@ -83,8 +84,8 @@ def test_attributes_of_results():
         (Breakdown, "parameters_bytes gradients_bytes optimizer_bytes activations_bytes gathered_bytes"),
         (Breakdown, "unused_reserved_bytes other_bytes other_processes_bytes"),
         (Advice, "kind text code"),
-        (step, "micro_batch_size stats state_dict load_state_dict"),
-        (type(step.stats), "steps split_steps recoveries skipped"),
+        (step, "micro_batch_size strategy stats state_dict load_state_dict"),
+        (type(step.stats), "steps split_steps recoveries skipped inexact_steps"),
         (autobatch.lightning.AutoBatch, "batch_size report"),
         (BudgetSampler({0: 1}, {1: 1}), "set_epoch rows_by_length"),
         (autobatch.checkpoint_activations(nn.Identity(), [nn.Identity()]), "remove"),

@@ -21,6 +21,17 @@ def stored(name):
     return json.loads((STORED / name).read_text())
 
 
+def migrated(state):
+    """A step's state of version 1, as version 2 holds it."""
+    strategy = "whole" if state["policy"]["failed_cost"] is None else "accumulate"
+    return state | {
+        "format_version": 2,
+        "stats": state["stats"] | {"inexact_steps": 0},
+        "strategy": strategy,
+        "limits": {},
+    }
+
+
 def test_a_report():
     report = autobatch.Report.model_validate_json((STORED / "report-1.json").read_text())
     assert json.loads(report.model_dump_json()) == stored("report-1.json")
@@ -32,7 +43,7 @@ def test_a_steps_state():
     model = nn.Linear(64, 1)
     step = autobatch.train_step(model)(lambda batch: model(batch).mean())
     step.load_state_dict(stored("step-1.json"))
-    assert step.state_dict() == stored("step-1.json")
+    assert step.state_dict() == migrated(stored("step-1.json"))
     with inject_oom(model, above=4) as fault:
         step(torch.ones(16, 64))
     assert (step.micro_batch_size, step.stats.steps, fault.fired) == (4, 4, 0)
@@ -42,7 +53,8 @@ def test_the_callbacks_entry_in_a_checkpoint():
     callback = AutoBatch()
     callback.load_state_dict(stored("callback-1.json"))
     assert callback.state_key == "AutoBatch"
-    assert callback.state_dict() == stored("callback-1.json")
+    guards = {stage: migrated(state) for stage, state in stored("callback-1.json")["guards"].items()}
+    assert callback.state_dict() == stored("callback-1.json") | {"guards": guards}
 
 
 def test_a_cache_keeps_its_entries_when_another_is_added(tmp_path):

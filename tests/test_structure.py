@@ -61,14 +61,14 @@ def private_names_in(tree):
     return {name for name in names if re.fullmatch("_[^_].*", name)}
 
 
-@pytest.mark.parametrize("name", [name for name in SOURCES if not name.startswith(("integrations", "step.weights"))])
+@pytest.mark.parametrize("name", [name for name in SOURCES if not name.startswith("integrations")])
 def test_private_torch_names_stay_in_their_files_and_are_checked_there(name):
     names = private_names_in(SOURCES[name])
     if name in FILES_FOR_PRIVATE_NAMES:
         docstrings = {id(node.value) for node in ast.walk(SOURCES[name]) if isinstance(node, ast.Expr)}
         strings = [node for node in ast.walk(SOURCES[name]) if isinstance(node, ast.Constant)]
         names -= set(re.findall(r"\w+", " ".join(str(each.value) for each in strings if id(each) not in docstrings)))
-    assert names <= {"_C", "_fields"}  # the extension module, and a public name of named tuples
+    assert names <= {"_C", "_fields", "_replace", "_getframe"}  # the extension module, and Python's own
 
 
 @pytest.mark.parametrize(("owner", "name"), [(torch.autograd, "_enable_profiler"), (torch._C._profiler, "RecordScope")])

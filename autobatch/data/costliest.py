@@ -11,6 +11,8 @@ from contextlib import suppress
 from dataclasses import dataclass
 from typing import Any
 
+from torch.nn.utils.rnn import PackedSequence
+
 from autobatch.data.structure import Path, children, is_array, is_sequence
 from autobatch.errors import InvalidArgumentError
 
@@ -154,6 +156,8 @@ def _is_run(items: Any) -> bool:
 def _fields(node: Any) -> dict[Any, Any] | None:
     if (entries := children(node)) is not None:
         return entries
-    if callable(to_dict := getattr(node, "to_dict", None)):  # a graph, or a row of a data frame
+    if isinstance(node, PackedSequence):
+        return {"data": node.data}
+    if callable(to_dict := getattr(node, "to_dict", None)):  # a graph, a TensorDict, or a row of a data frame
         return children(to_dict())
     return {name: value for name, value in getattr(node, "__dict__", {}).items() if is_array(value)} or None

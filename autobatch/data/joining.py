@@ -1,4 +1,4 @@
-"""Joining what a function returned for each micro-batch."""
+"""The last resort for joining micro-batches' outputs, where the analysis saw nothing: a guess from their shapes."""
 
 from __future__ import annotations
 
@@ -84,5 +84,5 @@ def _concatenate(outputs: Sequence[Any], rows: Sequence[int], path: Path) -> Any
 def _cannot_join(path: Path, problem: str) -> InvalidArgumentError:
     return InvalidArgumentError(
         f"The outputs of the micro-batches cannot be joined, because {name_of(path, 'output')} {problem}. "
-        "Pad it to a fixed size, return a list with an item for each row, or leave it out."
+        "Pad it, return a list with an item for each row, or give infer_step a pad_value= or join=."
     )

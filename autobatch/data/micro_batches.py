@@ -10,38 +10,48 @@ from typing import Any
 
 from torch import Tensor
 
-from autobatch.data.batches import Layout, UnsplittableBatchError, layout_of
 from autobatch.data.costliest import cost_of, extents_of
-from autobatch.data.structure import Path, leaves
+from autobatch.data.layouts import Layout, likeliest_rows
+from autobatch.data.structure import Path, is_sequence, leaves, node_at
 from autobatch.errors import InvalidArgumentError
 
 Split = Callable[[Any, int], Iterable[Any]]
 
 
+@dataclass
 class Splitter:
-    """How a step's batches are split: with `split`, or else by their layout, and into no fewer than `min_rows()`."""
+    """The user's wishes for a step's micro-batches."""
 
-    def __init__(self, split: Split | None = None, min_rows: Callable[[], int] = lambda: 1) -> None:
-        if split is not None and not callable(split):
-            raise InvalidArgumentError(f"split must be a function of (batch, micro_batch_size), not {split!r}.")
-        self.split, self.min_rows = split, min_rows
-        self.last_layout: Layout | None = None
+    split: Split | None = None
+    min_rows: Callable[[], int] = lambda: 1
+    multiple_of: int = 1
+    start: int | None = None
+    _counted: list[tuple[Path, int]] = field(default_factory=list)  # the dimensions that were seen to hold the rows
 
-    def layout(self, data: Any) -> Layout:
-        try:
-            self.last_layout = layout_of(data, self.last_layout)
-        except UnsplittableBatchError as problem:
-            raise UnsplittableBatchError(
-                f"This batch cannot be split without guessing: {problem}. Pass what all rows share as a further "
-                "argument, or say how to split the batch with split=lambda batch, micro_batch_size: [micro_batches]."
-            ) from None
-        return self.last_layout
+    def __post_init__(self) -> None:
+        if self.split is not None and not callable(self.split):
+            raise InvalidArgumentError(f"split must be a function of (batch, micro_batch_size), not {self.split!r}.")
 
     def split_by_user(self, data: Any, micro_batch_size: int) -> list[Any]:
         parts = self.split(data, micro_batch_size) if self.split else ()
         if not isinstance(parts, Iterable):
             raise InvalidArgumentError(f"split must return the micro-batches, but it returned {type(parts).__name__}.")
         return list(parts)
+
+    def count_rows(self, data: Any) -> int:
+        """`split` is called to count only until a dimension has been seen to hold the count."""
+        sizes = {(path, axis): size for path, shape in extents_of(data).items() for axis, size in enumerate(shape)}
+        if len(counts := {sizes.get(key) for key in self._counted}) == 1 and None not in counts:
+            return counts.pop() or 0
+        rows = len(parts := self.split_by_user(data, 1))
+        # A dimension that equals the count by chance stays in a single row, where the right one shrinks to 1.
+        single = extents_of(parts[0]) if rows > 1 else {}
+        self._counted = [
+            (path, axis)
+            for (path, axis), size in sizes.items()
+            if size == rows and single.get(path, ())[axis:][:1] == (1,)
+        ]
+        return rows
 
 
 @dataclass
@@ -52,51 +62,87 @@ class Batch:
     splitter: Splitter = field(default_factory=Splitter)
     args: tuple[Any, ...] = ()
     kwargs: dict[str, Any] = field(default_factory=dict)
-    is_part: bool = False  # of a larger batch
+    layout: Layout | None = None  # with neither this nor a `split`, the batch counts as one row
+    least_rows: int = 1  # in a micro-batch, for the step to work
     # Run only because other ranks have more micro-batches. It must change nothing.
     is_padding: bool = False
     # For each optimizer, the updates that a failed attempt has already made from these rows.
     updates_made: tuple[int, ...] = ()
 
-    @cached_property
-    def tensors(self) -> list[tuple[Path, Tensor]]:
-        return [(path, leaf) for path, leaf in leaves(self.data) if isinstance(leaf, Tensor)]
+    @property
+    def inputs(self) -> tuple[Any, tuple[Any, ...], dict[str, Any]]:
+        return self.data, self.args, self.kwargs
 
     @cached_property
-    def _layout(self) -> Layout:
-        return self.splitter.layout(self.data)
+    def tensors(self) -> list[tuple[Path, Tensor]]:
+        return [(path, leaf) for path, leaf in leaves(self.data, skips_samples=True) if isinstance(leaf, Tensor)]
 
     @cached_property
     def min_rows(self) -> int:
-        return self.splitter.min_rows()
+        return max(self.splitter.min_rows(), self.least_rows, self.splitter.multiple_of)
 
     @cached_property
     def rows(self) -> int:
-        return len(self.splitter.split_by_user(self.data, 1)) if self.splitter.split else self._layout.rows
+        if self.splitter.split is not None:
+            return self.splitter.count_rows(self.data)
+        return (self.layout and self.layout.rows(self.inputs)) or 1
 
     def rows_for_display(self) -> int | None:
-        """Quicker than `rows`: it takes the layout to be the last one, and never calls the user's `split`."""
-        per_row = self.splitter.last_layout.per_row if self.splitter.last_layout else ()
-        for path, tensor in self.tensors:
-            if path in per_row and tensor.ndim:
-                return tensor.shape[0]
-        try:
-            return None if self.splitter.split else self.rows
-        except UnsplittableBatchError:
-            return None
+        """Quicker than `rows`, and a guess until a layout is known. It never calls the user's `split`."""
+        if self.layout is not None or (self.splitter.split and "rows" in vars(self)):
+            return self.rows
+        return None if self.splitter.split else likeliest_rows(self.data)
 
     @cached_property
-    def cost_per_row(self) -> float:
-        return max(cost_of(extents_of(self.data)), 1) / max(self.rows, 1)
+    def cost(self) -> int:
+        """Its number of elements."""
+        return max(cost_of(extents_of(self.data)), 1)
+
+    def with_layout(self, layout: Layout | None) -> Batch:
+        return replace(self, layout=layout, least_rows=1)
+
+    def use_layout(self, layout: Layout | None, least_rows: int) -> None:
+        self.layout, self.least_rows = layout, least_rows
+        for name in ("min_rows", *(["rows"] if self.splitter.split is None else [])):
+            vars(self).pop(name, None)
+
+    def holds_rows(self, path: Path) -> bool:
+        return self.layout is not None and any(path[: len(each)] == each for each in self.layout.axes)
+
+    def row_of_item(self, path: Path) -> int | None:
+        """For something inside a list with an item for each row: that item's row."""
+        lists = (each for each in (self.layout.axes if self.layout else ()) if path[: len(each)] == each != path)
+        return next((path[len(each)] for each in lists if is_sequence(node_at(self.inputs, each))), None)
+
+    def take(self, rows: slice | list[int]) -> Batch:
+        data, args, kwargs = self.layout.take(self.inputs, rows) if self.layout else self.inputs
+        return replace(self, data=data, args=args, kwargs=kwargs)
+
+    def copies_of(self, row: int, count: int) -> Batch:
+        """The user's `split` cannot make copies, so there the first rows stand in for them."""
+        return self.split(count, is_evened=False)[0] if self.splitter.split else self.take([row] * count)
+
+    def halvings(self) -> list[int]:
+        """The micro-batch sizes to choose from, falling. They are few, because each may cost a compilation."""
+        unit, start = self.splitter.multiple_of, min(self.splitter.start or self.rows, self.rows)
+        smallest = -(-self.min_rows // unit)
+        above = [size * unit for size in halvings(self.rows // unit, smallest) if size * unit >= 2 * start]
+        falling = [self.rows, *above, *(size * unit for size in halvings(max(start // unit, smallest), smallest))]
+        largest = {max(self.sizes(size)): size for size in reversed(falling) if 0 < size <= self.rows}
+        return [largest[rows] for rows in sorted(largest, reverse=True)] or [self.rows]
 
     def sizes(self, micro_batch_size: int) -> list[int]:
-        """The rows of each micro-batch."""
+        """The rows of each micro-batch. Rows beyond a multiple of `multiple_of` go to the last."""
+        if micro_batch_size >= self.rows:
+            return [self.rows]
+        unit = self.splitter.multiple_of
         if self.splitter.split is None:
-            return micro_batch_sizes(self.rows, micro_batch_size, self.min_rows)
+            units = micro_batch_sizes(self.rows // unit, -(-micro_batch_size // unit), -(-self.min_rows // unit))
+            return [*(count * unit for count in units[:-1]), units[-1] * unit + self.rows % unit]
         # The user's function cannot even out a short remainder, so look for a size nearby that leaves none.
         nearby = (*range(micro_batch_size, self.min_rows - 1, -1), *range(micro_batch_size + 1, self.rows + 1))
-        size = next((size for size in nearby if not 0 < self.rows % size < self.min_rows), micro_batch_size)
-        return micro_batch_sizes(self.rows, size, 1)
+        fitting = (size for size in nearby if not (0 < self.rows % size < self.min_rows or size % unit))
+        return micro_batch_sizes(self.rows, next(fitting, micro_batch_size), 1)
 
     def agreed_sizes(self, micro_batch_size: int | None, count: int | None) -> list[int]:
         """`sizes`, or smaller ones if the ranks have agreed on a higher `count` of micro-batches."""
@@ -104,31 +150,31 @@ class Batch:
         evenly = self.sizes(max(-(-self.rows // count), self.min_rows)) if count and len(sizes) < count else sizes
         return evenly if len(evenly) <= (count or 0) else sizes
 
-    def split(self, micro_batch_size: int | None, count: int | None = None) -> list[Batch]:
+    def split(self, micro_batch_size: int | None, count: int | None = None, *, is_evened: bool = True) -> list[Batch]:
         """Micro-batches of `agreed_sizes`, then padding up to `count`."""
-        if count == 1:
-            return [self]
-        sizes = self.agreed_sizes(micro_batch_size, count)
+        sizes = (
+            self.agreed_sizes(micro_batch_size, count)
+            if is_evened
+            else micro_batch_sizes(self.rows, micro_batch_size or 1, 1)
+        )
         if len(sizes) == 1:
-            parts = [self.data]
+            parts = [replace(self)]
         elif self.splitter.split is None:
-            parts = [self._layout.take(self.data, slice(*ends)) for ends in pairwise(accumulate(sizes, initial=0))]
-        elif len(parts := self.splitter.split_by_user(self.data, sizes[0])) != len(sizes):
+            parts = [self.take(slice(*ends)) for ends in pairwise(accumulate(sizes, initial=0))]
+        elif len(given := self.splitter.split_by_user(self.data, sizes[0])) == len(sizes):
+            parts = [replace(self, data=data) for data in given]
+        else:
             raise InvalidArgumentError(
-                f"split(batch, {sizes[0]}) gave {len(parts)} micro-batches, but {self.rows} rows make {len(sizes)} of "
+                f"split(batch, {sizes[0]}) gave {len(given)} micro-batches, but {self.rows} rows make {len(sizes)} of "
                 "that size. Its second argument is the number of rows in each micro-batch."
             )
-        micro_batches = []
-        for index in range(count or len(sizes)):
-            real = min(index, len(sizes) - 1)
-            micro_batches.append(
-                replace(self, data=parts[real], is_part=True, is_padding=self.is_padding or index > real)
-            )
-            micro_batches[-1].rows = sizes[real]
-        return micro_batches
+        parts += [replace(parts[-1], is_padding=True) for _ in range((count or 0) - len(parts))]
+        for index, part in enumerate(parts):
+            part.rows = sizes[min(index, len(sizes) - 1)]
+        return parts
 
-    def check_splittable(self) -> None:
-        """Split once, so that a batch which cannot be split is refused now and not hours later."""
+    def check_split(self) -> None:
+        """Call the user's `split` once, so that a mistake in it shows now and not hours later."""
         if self.rows >= 2:
             self.split(-(-self.rows // 2))
         elif len(self.splitter.split_by_user(self.data, 2)) > 1:
@@ -147,7 +193,7 @@ def micro_batch_sizes(rows: int, micro_batch_size: int, smallest: int) -> list[i
 
 
 def halvings(rows: int, smallest: int) -> list[int]:
-    """The micro-batch sizes to choose from, falling. They are few, because each may cost a compilation."""
+    """The number of rows, and each half of the last that gives smaller micro-batches."""
     sizes = [rows]
     size = rows
     while size > smallest:

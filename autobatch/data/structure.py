@@ -15,7 +15,10 @@ import torch
 from torch import Tensor
 from torch.nn.utils.rnn import PackedSequence
 
+from autobatch.data.containers import is_tensor_dict
+
 Path = tuple[Any, ...]
+_MANY_SAMPLES = 256
 
 
 def is_array(node: object) -> bool:
@@ -32,7 +35,7 @@ def children(node: Any) -> dict[Any, Any] | None:
     kind = type(node)
     if kind is dict or kind is tuple or kind is list:  # at every step, and the checks below are slow
         return dict(node if kind is dict else enumerate(node))
-    if isinstance(node, Tensor | PackedSequence):
+    if isinstance(node, Tensor | PackedSequence) or is_tensor_dict(node):
         return None
     if isinstance(node, Mapping):
         return dict(node.items())
@@ -70,12 +73,30 @@ def _is_plain_list(node: Any) -> bool:
     return type(node) is list and len(node) > 8 and type(node[0]) is type(node[-1]) in (str, int, float)
 
 
-def leaves(node: Any, path: Path = ()) -> Iterator[tuple[Path, Any]]:
+def leaves(node: Any, path: Path = (), *, skips_samples: bool = False) -> Iterator[tuple[Path, Any]]:
+    """With `skips_samples`, the first items of a long list stand for all."""
+    if skips_samples and type(node) is list and len(node) > _MANY_SAMPLES:
+        node = node[:_MANY_SAMPLES]
     if type(node) is Tensor or _is_plain_list(node) or (entries := children(node)) is None:
         yield path, node
     else:
         for key, child in entries.items():
-            yield from leaves(child, (*path, key))
+            yield from leaves(child, (*path, key), skips_samples=skips_samples)
+
+
+def node_at(node: Any, path: Path) -> Any:
+    for key in path:
+        node = node[key] if is_sequence(node) else (children(node) or {})[key]
+    return node
+
+
+def with_own_containers(node: Any) -> Any:
+    """A copy of the containers that shares their leaves. Of a long list, only the list and its dictionaries."""
+    if type(node) is list and len(node) > _MANY_SAMPLES:
+        return list(map(dict.copy, node)) if set(map(type, node)) == {dict} else list(node)
+    if type(node) is Tensor or _is_plain_list(node) or (entries := children(node)) is None:
+        return list(node) if type(node) is list else node.copy() if is_tensor_dict(node) else node
+    return rebuild(node, {key: with_own_containers(child) for key, child in entries.items()})
 
 
 def tensors_in(node: Any) -> list[Tensor]:

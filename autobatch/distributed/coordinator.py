@@ -46,6 +46,9 @@ class Coordinator:
         """Begin an attempt early, to agree on how to run it. Returns a function that waits for the largest values."""
         return lambda: list(values)
 
+    def cancel(self) -> None:
+        """Take `begin` back, on every rank, once its result has come."""
+
     def attempt(self, is_recoverable: Callable[[BaseException], bool]) -> AbstractContextManager[None]:
         """A block that ends normally only if it does so on every rank."""
         return nullcontext()
@@ -124,6 +127,9 @@ class GroupCoordinator(Coordinator):
         self._status = None
         return lambda: self._result_of(wait)
 
+    def cancel(self) -> None:
+        self._wait_for_all_to_begin = None
+
     @contextmanager
     def attempt(self, is_recoverable: Callable[[BaseException], bool]) -> Iterator[None]:
         if self._wait_for_all_to_begin is None:
@@ -164,7 +170,7 @@ class GroupCoordinator(Coordinator):
     def abandon(self, error: BaseException, model: WrappedModel) -> None:
         if GroupCoordinator.current is not self:
             return
-        if _is_lost_connection(error):
+        if is_lost_connection(error):
             raise self._lost_rank(str(error)) from error
         with suppress(Exception):  # this rank's own error is the one to show
             cause = f"Rank {self.rank} raised {type(error).__name__}: {str(error)[:2000]}"
@@ -195,7 +201,7 @@ class GroupCoordinator(Coordinator):
         return self._status
 
     def _is_raised_elsewhere_too(self, error: Exception) -> bool:
-        return _is_lost_connection(error) or f"raised {type(error).__name__}:" in self._cause()
+        return is_lost_connection(error) or f"raised {type(error).__name__}:" in self._cause()
 
     def _cause(self) -> str:
         return str(self._store.get("cause").decode()) if self._store.check(["cause"]) else ""
@@ -240,7 +246,7 @@ def current_coordinator() -> Coordinator:
     return GroupCoordinator.current
 
 
-def _is_lost_connection(error: BaseException) -> bool:
+def is_lost_connection(error: BaseException) -> bool:
     text = str(error)
     is_gloo = "gloo" in text and any(sign in text for sign in ("onnection", "Timed out", "Broken pipe", "Read error"))
     return isinstance(error, dist.DistNetworkError | dist.DistStoreError) or (

@@ -95,6 +95,10 @@ class WrappedModel:
     def gradient_slots(self) -> list[Slot]:
         return [slot for wrapper in self.wrappers for slot in wrapper.gradient_slots()]
 
+    def defers_all_syncs(self) -> bool:
+        """Whether the gradients stay this rank's own inside `deferred_sync`."""
+        return all(isinstance(wrapper, Ddp) and not wrapper.root.static_graph for wrapper in self.wrappers)
+
     @contextmanager
     def deferred_sync(self) -> Iterator[None]:
         with ExitStack() as stack:
@@ -120,6 +124,11 @@ def is_wrapper_module(module: nn.Module) -> bool:
     return isinstance(module, nn.parallel.DistributedDataParallel) or (
         fsdp is not None and isinstance(module, fsdp.FullyShardedDataParallel)
     )
+
+
+def holds_sharded_units(module: nn.Module) -> bool:
+    """Whether a call of the module's `forward` runs FSDP units, and so issues collectives."""
+    return any(_wrapper_type(each) is not None for each in module.modules() if each is not module)
 
 
 def _wrapper_type(module: nn.Module) -> type[Wrapper] | None:

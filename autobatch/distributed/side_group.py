@@ -11,7 +11,7 @@ from typing import Any
 import torch
 import torch.distributed as dist
 
-_MOST_VALUES = 8
+_MOST_VALUES = 16
 
 
 class SideGroup:

@@ -36,11 +36,16 @@ def train_step(
     split: Split | None = None,
     on_unfit: Literal["raise", "skip"] = "raise",
     memory_limit: float | str | None = None,
+    exact: bool = False,
+    micro_batch_size: int | None = None,
+    multiple_of: int = 1,
 ) -> Decorator[Result]:
-    """Decorate a function of a batch that returns its mean loss, or `(loss, extras)`.
+    """Decorate a function of a batch that returns its loss, of any kind.
 
     autobatch runs backward and, given an optimizer, clips, updates and clears the gradients. After an out-of-memory
-    error it uses gradient accumulation over micro-batches, for the same update. The step returns the detached result.
+    error it makes the same update by gradient accumulation or, where that would change it, by chunking, checkpointing
+    or offloading inside the model. The function may also return `(loss, extras)`, an output that has a `loss`, or a
+    mapping of losses, which are added up. The step returns that, detached.
 
     Args:
         model: The model, already wrapped or compiled. On a method, this, `optimizer` and `scaler` may be names of
@@ -48,12 +53,15 @@ def train_step(
         optimizer: One or several. With none, gradients add to `.grad`.
         scaler: Scales the loss, and is stepped and updated along with the optimizer.
         clip_grad_norm: The most that the gradient's norm may be, over all ranks.
-        weight: `weight(micro_batch)` gives the loss's denominator. `"sum"` is for a summed loss. The default
-            is `"rows"`, or for a Hugging Face model its counted labels.
+        weight: Your word that micro-batches add up, and how: `weight(micro_batch)` gives the loss's denominator,
+            `"rows"` is for a mean over rows and `"sum"` for a sum. By default this is found out.
         min_micro_batch_size: No micro-batch has fewer rows.
         split: `split(batch, micro_batch_size)` gives micro-batches of that many rows; the last may have fewer.
         on_unfit: If the smallest micro-batch does not fit, raise `NothingFitsError`, or skip the batch and return None.
-        memory_limit: A hard cap on a GPU. On a CPU, micro-batches are sized from a forecast for each new shape.
+        memory_limit: A hard cap on a GPU. On a CPU, the strategy is chosen from a forecast for each new shape.
+        exact: If only a split that may change the result would fit, raise `NothingFitsError` rather than warn.
+        micro_batch_size: The size to start from, such as the search's answer.
+        multiple_of: Each micro-batch has a multiple of this many rows, as far as the batch allows.
     """
     if not isinstance(optimizer, str):
         optimizer = as_optimizers(optimizer)  # it may be a generator
@@ -67,11 +75,15 @@ def custom_step(
     split: Split | None = None,
     on_unfit: Literal["raise", "skip"] = "raise",
     memory_limit: float | str | None = None,
+    exact: bool = False,
+    micro_batch_size: int | None = None,
+    multiple_of: int = 1,
 ) -> Decorator[Result]:
     """Decorate a function of a batch that runs its own backward passes and updates.
 
-    After an out-of-memory error it is called on micro-batches, and its outputs are joined. Each sample reaches each
-    update once, so the updates become smaller and more. The other arguments are those of `train_step`.
+    After an out-of-memory error it first runs on the whole batch, with chunking, checkpointing or offloading inside the
+    model. If that is not enough, it is called on micro-batches, with a warning: each sample then reaches each update
+    once, so the updates become smaller and more. The other arguments are those of `train_step`.
     """
     return _decorator(_custom_step, [model, *optimizers], locals())
 
@@ -83,13 +95,23 @@ def infer_step(
     split: Split | None = None,
     on_unfit: Literal["raise", "skip"] = "raise",
     memory_limit: float | str | None = None,
+    exact: bool = False,
+    micro_batch_size: int | None = None,
+    multiple_of: int = 1,
+    weight: Weight | None = None,
+    join: Callable[[list[Any]], Any] | None = None,
+    pad_value: float | None = None,
 ) -> Decorator[Result]:
     """Decorate a function of a batch that returns outputs. It runs with gradients off, in the model's own mode.
 
-    After an out-of-memory error it is called on micro-batches, and its outputs are joined. The other arguments are
-    those of `train_step`.
+    After an out-of-memory error it is called on micro-batches, and its outputs are joined as they were seen to depend
+    on the rows. The other arguments are those of `train_step`.
+
+    Args:
+        join: `join(outputs)` makes the whole batch's output from those of the micro-batches.
+        pad_value: Pads outputs that differ in length. For a model with a generation config, the default is its pad token.
     """
-    return _decorator(_infer_step, [model], locals())
+    return _decorator(partial(_infer_step, weight, join, pad_value), [model], locals())
 
 
 def _train_step(weight: Any, clip_grad_norm: Any, function: Any, model: Any, optimizer: Any, scaler: Any) -> Step:
@@ -100,8 +122,8 @@ def _custom_step(function: Any, model: Any, *optimizers: Any) -> Step:
     return CustomStep(WrappedModel(model), function, [each for given in optimizers for each in as_optimizers(given)])
 
 
-def _infer_step(function: Any, model: Any) -> Step:
-    return InferStep(WrappedModel(model), function)
+def _infer_step(weight: Any, join: Any, pad_value: Any, function: Any, model: Any) -> Step:
+    return InferStep(WrappedModel(model), function, weight, join, pad_value)
 
 
 def _decorator(make_step: Callable[..., Step], subjects: list[Any], arguments: dict[str, Any]) -> Decorator[Result]:

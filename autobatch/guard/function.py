@@ -21,6 +21,7 @@ from autobatch.guard.loop import Guard
 from autobatch.guard.policy import MicroBatchPolicy, Stats
 from autobatch.settings import GuardSettings
 from autobatch.step.base import Step
+from autobatch.strategies.plan import Strategy
 
 Result = TypeVar("Result")
 
@@ -70,6 +71,7 @@ class GuardedStep(Generic[Result]):
         # Made at the first call, by which time the model is on its device, and again when a name is bound anew.
         if self._guard is None or not _are_same(subjects, self._subjects):
             step = self._recipe.make_step(self._function, *subjects)
+            step.owner = self._owner
             self._guard, self._subjects = Guard(step, self._recipe.settings, self._recipe.split, self._policy), subjects
         result: Result = self._guard.run(batch, args, kwargs)
         return result
@@ -125,8 +127,13 @@ class GuardedStep(Generic[Result]):
         return self._policy.micro_batch_size
 
     @property
+    def strategy(self) -> Strategy:
+        """How the last batch ran: "whole", "accumulate", "chunk", "checkpoint", "offload" or "inexact"."""
+        return self._policy.strategy
+
+    @property
     def stats(self) -> Stats:
-        """The counts `steps`, `split_steps`, `recoveries` and `skipped`."""
+        """The counts `steps`, `split_steps`, `recoveries`, `skipped` and `inexact_steps`."""
         return copy.copy(self._policy.stats)
 
     def state_dict(self) -> dict[str, Any]:

@@ -31,11 +31,24 @@ class CostLimit(BaseModel):
     def is_limited(self) -> bool:
         return self.failed_cost is not None
 
-    def choose(self, sizes: list[int], cost_per_row: float) -> int:
-        """The first of these falling sizes that should fit or, when it is time to try more, the one before it."""
-        allowed = self._allowed_cost()
-        index = next((i for i, size in enumerate(sizes) if size * cost_per_row <= allowed), len(sizes) - 1)
-        return sizes[index - 1 if index and self.countdown <= 0 else index]
+    def choose(self, costs: list[float]) -> int | None:
+        """Among falling costs, the index of the first that should fit or, when it is time to try more, the one before.
+
+        None if even the last is known to fail.
+        """
+        allowed, is_due = self._allowed_cost(), self.countdown <= 0
+        index = next((index for index, cost in enumerate(costs) if cost <= allowed), None)
+        if index is not None:
+            return max(index - is_due, 0)
+        return len(costs) - 1 if is_due or costs[-1] < (self.failed_cost or math.inf) else None
+
+    def allows(self, cost: float) -> bool:
+        return cost <= self._allowed_cost()
+
+    def start_from(self, cost: float) -> None:
+        """Take this cost to be the limit, until it is time to try more."""
+        self.passed_cost, self.failed_cost, self.last_failed_cost = cost, cost * _SETTLED_RATIO, cost * _SETTLED_RATIO
+        self.countdown = self.wait = _FIRST_WAIT
 
     def _allowed_cost(self) -> float:
         if self.failed_cost is None:

@@ -1,4 +1,4 @@
-"""The micro-batch size policy: which size to run next, given what has failed. It never touches a device."""
+"""The micro-batch size policy: which plan to run next, given what has failed. It never touches a device."""
 
 from __future__ import annotations
 
@@ -6,13 +6,15 @@ import logging
 from collections import deque
 from collections.abc import Mapping
 from dataclasses import dataclass
-from typing import Any, Literal, NamedTuple
+from itertools import groupby
+from typing import Any, Literal
 
 from pydantic import BaseModel
 
-from autobatch.data.micro_batches import Batch, halvings
+from autobatch.data.micro_batches import Batch
 from autobatch.guard.limit import CostLimit
 from autobatch.settings import read_stored
+from autobatch.strategies.plan import STAGES, WHOLE, Plan, Strategy
 
 logger = logging.getLogger("autobatch")
 # An error that looks transient but comes back within this many steps is taken to be lasting.
@@ -28,89 +30,105 @@ class Stats:
     split_steps: int = 0
     recoveries: int = 0
     skipped: int = 0
-
-
-class Shortage(NamedTuple):
-    """An attempt in which this rank ran out of memory."""
-
-    rows: int
-    message: str
-    summary: str  # for the log
-    looks_transient: bool  # as after fragmentation, or a compilation
+    inexact_steps: int = 0
 
 
 class _Stored(BaseModel):
-    """A step's `state_dict()`."""
+    """A step's `state_dict()`. Version 1 had only what has no default here."""
 
-    format_version: Literal[1]
+    format_version: Literal[1, 2]
     micro_batch_size: int | None
-    policy: CostLimit
+    policy: CostLimit  # of the whole batch and of gradient accumulation
     stats: Stats
+    strategy: Strategy | None = None
+    limits: dict[str, CostLimit] = {}  # of the later stages
 
 
 class MicroBatchPolicy:
-    """Chooses micro-batch sizes, and logs and counts what happened. A size of None is the whole batch."""
+    """Keeps a limit for each stage of plans, chooses by them, and counts what happened."""
 
     def __init__(self) -> None:
-        self.limit, self.stats = CostLimit(), Stats()
+        self.limits, self.stats = {STAGES[0]: CostLimit()}, Stats()
         self.micro_batch_size: int | None = None
+        self.strategy: Strategy = "whole"
         self._last_transient_step = -_TRANSIENT_GAP
         self._allocator_retries: int | None = None
         self._flushes: deque[bool] = deque(maxlen=_FLUSHING_WINDOW)
 
-    def first_size(self, batch: Batch, most_rows: int | None) -> int | None:
+    @property
+    def is_limited(self) -> bool:
+        return self.limits[STAGES[0]].is_limited
+
+    def allows_whole(self, batch: Batch) -> bool:
         """While nothing has failed, this does not look at the batch."""
-        if not self.limit.is_limited and most_rows is None:
-            return None
-        sizes = halvings(batch.rows, batch.min_rows)
-        if most_rows is not None:
-            sizes = [size for size in sizes if max(batch.sizes(size)) <= most_rows] or sizes[-1:]
-        return self.limit.choose(sizes, batch.cost_per_row)
+        return not self.is_limited or self.limits[STAGES[0]].allows(batch.cost)
 
-    def next_size(self, batch: Batch, part: Batch, shortages: list[Shortage]) -> int | None:
-        """The size to try after the last shortage, which came from this part of the batch. None if none is left."""
-        rows, _, message, looks_transient = shortages[-1]
-        is_growing = self.limit.is_limited and self.limit.countdown <= 0
-        if looks_transient and not is_growing and self.stats.steps - self._last_transient_step >= _TRANSIENT_GAP:
-            self._last_transient_step = self.stats.steps
-            text = "Ran out of memory at micro-batch size %d, perhaps only once; trying %d again. %s"
-            logger.warning(text, rows, rows, message)
-            return rows
-        if (smaller := smaller_size(batch, part, rows)) is None:
-            if [each.rows for each in shortages].count(rows) > 1:
-                return None
-            text = "Ran out of memory at the smallest micro-batch size, %d; trying %d again. %s"
-            logger.warning(text, rows, rows, message)  # a transient shortage needs no more
-            return rows
-        # A copy, so that the guard can put the old limit back if this batch turns out to fit at no size.
-        self.limit = self.limit.model_copy()
-        is_first = all(each.rows == rows for each in shortages)
-        self.limit.record_failure(rows * batch.cost_per_row, is_first_of_batch=is_first)
-        size = min(smaller, self.limit.choose(halvings(batch.rows, batch.min_rows), batch.cost_per_row))
-        logger.warning("Ran out of memory; the micro-batch size shrinks from %d to %d. %s", rows, size, message)
-        return size
+    def start_from(self, batch: Batch, rows: int) -> None:
+        if not self.is_limited and rows < batch.rows:
+            self.limits = {stage: CostLimit() for stage in STAGES[:2]}
+            for limit in self.limits.values():
+                limit.start_from(batch.cost * max(batch.sizes(rows)) / batch.rows)
 
-    def record_success(self, batch: Batch, split_rows: int | None, allocator_retries: int, *, has_failed: bool) -> None:
-        """`split_rows` is the most rows that ran at once, or None if the batch ran whole."""
-        is_flushing, limit = self._keeps_flushing(allocator_retries, has_failed), self.limit
+    def choose(self, plans: list[Plan], batch: Batch) -> Plan | None:
+        """The first plan that is not known to fail. If all are, the last, since this batch may be the exception."""
+        for stage, group in groupby(plans, key=lambda plan: plan.stage):
+            options = list(group)
+            index = self.limits.get(stage, CostLimit()).choose(
+                [_cost(plan.rows_at_once(batch), batch) for plan in options]
+            )
+            if index is not None:
+                return options[index]
+        return plans[-1] if plans else None
+
+    def may_try_again(self, plan: Plan) -> bool:
+        """Whether an error that looks transient deserves a second attempt of the same plan."""
+        limit = self.limits.get(plan.stage, CostLimit())
+        if (limit.is_limited and limit.countdown <= 0) or self.stats.steps - self._last_transient_step < _TRANSIENT_GAP:
+            return False
+        self._last_transient_step = self.stats.steps
+        return True
+
+    def record_failure(self, stage: str, rows: int, batch: Batch, *, is_first_in_stage: bool) -> None:
+        # Copies, so that the guard can put the old limits back if this batch turns out to fit in no way.
+        limit = self.limits.get(stage, CostLimit()).model_copy()
+        limit.record_failure(_cost(rows, batch), is_first_of_batch=is_first_in_stage)
+        self.limits = {**self.limits, stage: limit}
+
+    def record_success(self, plan: Plan, batch: Batch, allocator_retries: int, *, has_failed: bool) -> None:
+        is_flushing, limit = self._keeps_flushing(allocator_retries, has_failed), self.limits.get(plan.stage)
+        before, self.strategy, is_whole = (self.strategy, self.micro_batch_size), plan.strategy, plan == WHOLE
         self.stats.steps += 1
-        self.stats.split_steps += split_rows is not None
-        if not (split_rows or limit.is_learning or is_flushing):
-            self.micro_batch_size = batch.rows_for_display()
+        self.stats.split_steps += not is_whole
+        self.micro_batch_size = batch.rows_for_display() if is_whole else plan.rows_at_once(batch)
+        if is_whole and not (is_flushing or (limit and limit.is_learning)):
             return
-        before, rows = self.micro_batch_size, split_rows or batch.rows
-        self.micro_batch_size, cost = rows, rows * batch.cost_per_row
+        limit = self.limits.setdefault(plan.stage, CostLimit())
+        cost = batch.cost if is_whole else _cost(plan.rows_at_once(batch), batch)
         if limit.failed_cost is not None and cost >= limit.failed_cost:
-            logger.info("The micro-batch size grows from %s to %d, which fits again.", before, rows)
-        limit.record_success(cost, was_split=split_rows is not None)
-        if is_flushing and (smaller := smaller_size(batch, batch, rows)) is not None:
+            if before[0] == plan.strategy or (before[0], is_whole) == ("accumulate", True):
+                logger.info(
+                    "The micro-batch size grows from %s to %s, which fits again.", before[1], self.micro_batch_size
+                )
+            else:
+                logger.info("The strategy goes from %s back to %s, which fits again.", before[0], plan.strategy)
+        limit.record_success(cost, was_split=not is_whole)
+        for stage in STAGES[: STAGES.index(plan.stage)]:
+            # The whole batch cannot fit while a smaller part of it, in this stage, does not.
+            if stage in self.limits and (stage != STAGES[0] or limit.countdown <= 0):
+                self.limits[stage].countdown -= 1
+        if is_flushing and plan.stage == STAGES[0]:
             limit.record_failure(cost, is_first_of_batch=True)
-            text = "The allocator keeps flushing its cache; the micro-batch size shrinks from %d to %d."
-            logger.warning(text, rows, smaller)
+            rows, text = (
+                self.micro_batch_size or 1,
+                "The allocator keeps flushing its cache; the micro-batch size shrinks",
+            )
+            logger.warning("%s from %d to %d.", text, rows, -(-rows // 2))
 
     def _keeps_flushing(self, allocator_retries: int, has_failed: bool) -> bool:
         """Whether step after step fits only because the allocator flushes its cache, which is slow."""
         before, self._allocator_retries = self._allocator_retries, allocator_retries
+        if not allocator_retries:
+            return False
         self._flushes.append(before is not None and allocator_retries > before and not has_failed)
         if sum(self._flushes) < _FLUSHING_STEPS:
             return False
@@ -118,15 +136,20 @@ class MicroBatchPolicy:
         return True
 
     def state_dict(self) -> dict[str, Any]:
-        stored = _Stored(format_version=1, micro_batch_size=self.micro_batch_size, policy=self.limit, stats=self.stats)
-        return stored.model_dump()
+        later = {stage: limit for stage, limit in self.limits.items() if stage != STAGES[0]}
+        known: dict[str, Any] = {
+            "micro_batch_size": self.micro_batch_size,
+            "stats": self.stats,
+            "strategy": self.strategy,
+        }
+        return _Stored(format_version=2, policy=self.limits[STAGES[0]], limits=later, **known).model_dump()
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
         stored = read_stored(_Stored, state, "a step's state")
-        self.micro_batch_size, self.limit, self.stats = stored.micro_batch_size, stored.policy, stored.stats
+        self.micro_batch_size, self.stats = stored.micro_batch_size, stored.stats
+        self.limits = {STAGES[0]: stored.policy, **stored.limits}
+        self.strategy = stored.strategy or ("accumulate" if stored.policy.is_limited else "whole")
 
 
-def smaller_size(batch: Batch, part: Batch, rows: int) -> int | None:
-    """The next size that gives this part of the batch micro-batches of fewer than `rows` rows."""
-    sizes = (*halvings(batch.rows, batch.min_rows), *halvings(part.rows, part.min_rows))
-    return next((size for size in sizes if size and max(part.sizes(size)) < rows), None)
+def _cost(rows: int, batch: Batch) -> float:
+    return batch.cost * rows / max(batch.rows, 1)

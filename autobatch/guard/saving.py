@@ -10,10 +10,12 @@ from torch import Tensor, nn
 
 from autobatch.data.micro_batches import Batch
 from autobatch.errors import UnsupportedError
+from autobatch.memory.storages import is_leaf
 from autobatch.recovery.oom import is_oom
 from autobatch.state.inventory import Inventory, is_listed
 from autobatch.state.reachable import objects_near
 from autobatch.state.saved import SavedState
+from autobatch.state.variables import SavedVariables
 from autobatch.step.autograd import leaves_behind
 from autobatch.step.base import Step
 
@@ -30,27 +32,40 @@ class StateSaver:
         self._watched_ids: set[int] = set()
         self._changing_ids: set[int] = set()
         self._is_new = self.on_device = True
+        self.modules_key: list[int] = []  # changes when the step comes to run other modules
 
     def inventory(self, batch: Batch | None = None) -> Inventory:
         """Made anew when the step refers to other modules than before, or is given others with this batch."""
         if batch is None and self._inventory is not None:
             return self._inventory
-        roots = [*self._step.roots(), *(batch.args if batch else ()), *(batch.kwargs.values() if batch else ())]
+        roots = self._roots(batch)
         listed_ids = [id(thing) for thing in objects_near(roots, is_shallow=True) if is_listed(thing)]
         if self._inventory is None or listed_ids != self._listed_ids or self._inventory.is_outdated():
             self._inventory, self._listed_ids, self._is_new = Inventory(self._step.model, roots), listed_ids, True
+            self.modules_key = list(map(id, self._inventory.modules))
         return self._inventory
 
-    def save(self, batch: Batch) -> SavedState:
-        def save(on_device: bool) -> SavedState:
-            options = {"on_device": on_device, "copies_gradients": self._step.is_training}
-            return SavedState(self.inventory(), others=others, changing=self._changing_ids, is_deep=False, **options)
+    def _roots(self, batch: Batch | None) -> list[object]:
+        return [*self._step.roots(), *(batch.args if batch else ()), *(batch.kwargs.values() if batch else ())]
 
+    def save(self, batch: Batch, *, on_device: bool = True) -> SavedState:
+        def save(on_device: bool) -> SavedState:
+            return SavedState(
+                self.inventory(),
+                others=others,
+                variables=SavedVariables(nearby, step.owner),
+                changing=self._changing_ids,
+                on_device=on_device,
+                copies_gradients=step.is_training or not on_device,
+            )
+
+        step, nearby = self._step, objects_near(self._roots(batch), is_shallow=True)
         others = self._leaves_behind_inputs(batch)
+        others += [thing for thing in nearby if isinstance(thing, Tensor) and is_leaf(thing)]
         try:
-            return save(self.on_device)
+            return save(on_device and self.on_device)
         except RuntimeError as error:
-            if not (self.on_device and is_oom(error)):
+            if not (on_device and self.on_device and is_oom(error)):
                 raise
         return save(False)
 

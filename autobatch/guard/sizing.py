@@ -1,53 +1,73 @@
-"""`memory_limit=` on a CPU, whose allocator cannot be capped: micro-batch sizes from a forecast for each new shape."""
+"""`memory_limit=` on a CPU, whose allocator cannot be capped: plans are chosen from a forecast."""
 
 from __future__ import annotations
 
+import math
+from contextlib import nullcontext
 from dataclasses import replace
-from typing import Any
 
 from autobatch.data.costliest import extents_of
 from autobatch.data.micro_batches import Batch
 from autobatch.data.sources import Source
 from autobatch.data.structure import tensors_in
 from autobatch.distributed.coordinator import ALONE, Coordinator
+from autobatch.memory.forecast import Forecast
 from autobatch.memory.storages import bytes_of
 from autobatch.search.descent import probe
 from autobatch.search.session import open_session
 from autobatch.search.stages import start_trials
 from autobatch.settings import SearchSettings
+from autobatch.state.reachable import objects_near
+from autobatch.state.variables import SavedVariables
 from autobatch.step.base import Step
 from autobatch.step.undecorated import UndecoratedStep
-from autobatch.strategies.accumulate import accumulate
+from autobatch.strategies.accumulate import run_whole
+from autobatch.strategies.analysis.analyse import Analysis
+from autobatch.strategies.plan import Plan, applied
 
 _SHAPES_KEPT = 4096
 
 
-class ForecastSizes:
-    """The most rows that fit in a limit, by the shape of the batch."""
+class Forecasts:
+    """Says which plans fit in a limit, from probes of each new shape of batch."""
 
     def __init__(self, step: Step, limit_bytes: int) -> None:
-        self._step, self._limit_bytes = step, limit_bytes
-        self._known: dict[object, int] = {}
+        self._step, self.limit_bytes = step, limit_bytes
+        self._known: dict[object, tuple[Forecast | None, float]] = {}
 
-    def most_rows(self, batch: Batch, coordinator: Coordinator) -> tuple[int, bool]:
-        """The most rows, and whether the model was reset to find that out."""
-        shape = tuple(extents_of(batch.data).items())
-        is_new = shape not in self._known
-        if is_new:
-            if len(self._known) >= _SHAPES_KEPT:
-                del self._known[next(iter(self._known))]
-            with coordinator.local_collectives():
-                self._known[shape] = self._forecast(batch)
-        return self._known[shape], is_new
+    def fitting(
+        self, plans: list[Plan], batch: Batch, analysis: Analysis, coordinator: Coordinator
+    ) -> tuple[list[Plan], bool]:
+        """The plans from the first that fits, and whether the model was reset to find that out."""
+        if batch.layout is None and batch.splitter.split is None:  # no smaller batch can be made to measure
+            return plans, False
+        shape, was_reset = tuple(extents_of(batch.data).items()), False
+        for index, plan in enumerate(plans):
+            if (key := (shape, plan.checkpoints)) not in self._known:
+                if len(self._known) >= _SHAPES_KEPT:
+                    del self._known[next(iter(self._known))]
+                with coordinator.local_collectives():
+                    self._known[key], was_reset = self._probe(batch, Plan(checkpoints=plan.checkpoints), analysis), True
+            forecast, output_bytes = self._known[key]
+            peak = forecast.peak_bytes(plan.rows_at_once(batch)) if forecast else math.inf
+            # Beside it are every micro-batch's outputs and their concatenation, or the whole batch's loss.
+            beside = analysis.bytes_outside_chunks(batch.rows) if plan.chunk_size else 0
+            if peak + 2 * output_bytes * batch.rows + beside <= self.limit_bytes:
+                return plans[index:], was_reset
+        return [], was_reset
 
-    def _forecast(self, batch: Batch) -> int:
+    def _probe(self, batch: Batch, plan: Plan, analysis: Analysis) -> tuple[Forecast | None, float]:
         step, source = _TwoMicroBatches(self._step), _FirstRows(batch)
-        settings = SearchSettings(min_batch_size=max(min(batch.min_rows, batch.rows), 1))
+        smallest = max(min(batch.min_rows, batch.rows), 1)
+        settings = SearchSettings(min_batch_size=smallest, multiple_of=min(batch.splitter.multiple_of, smallest))
         roots = [*self._step.roots(), *batch.args, batch.kwargs, self._step.inputs_with_gradients(batch)]
+        variables = SavedVariables(objects_near(roots, is_shallow=True), self._step.owner)
         with open_session(step.model, roots, ALONE) as session:
-            forecast = probe(start_trials(session, step, source, settings, batch.data), settings)
-        joining_bytes = 2 * step.output_bytes * batch.rows  # every micro-batch's outputs, and their concatenation
-        return forecast.largest_batch_size(self._limit_bytes - joining_bytes) if forecast else 0
+            session.state.variables = variables
+            runner = start_trials(session, step, source, settings, batch.data)
+            runner.remedy = lambda: applied(plan, batch, analysis, session.state)
+            forecast = probe(runner, settings)
+        return forecast, step.output_bytes
 
 
 class _FirstRows(Source):
@@ -71,8 +91,10 @@ class _TwoMicroBatches(UndecoratedStep):
         """The model stays in the mode that the user put it in."""
 
     def run_trial(self, batch: Batch) -> None:
-        step, pair = self._step, [replace(batch.data), replace(batch.data)]
-        outputs: Any = accumulate(step, pair) if step.is_atomic else [step.forward_backward(each) for each in pair]
+        step = self._step
+        with step.model.deferred_sync() if step.is_training and step.is_atomic else nullcontext():
+            outputs = [run_whole(step, replace(batch.data))]
+        outputs.append(run_whole(step, replace(batch.data)))
         self.output_bytes = bytes_of(tensors_in(outputs)) / (2 * batch.data.rows)
         step.prepare_update()
         step.update()

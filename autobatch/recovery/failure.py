@@ -34,6 +34,7 @@ class Failure:
     allowed_bytes: int | None = None
     allocated_bytes: int | None = None
     unused_reserved_bytes: int | None = None
+    error_type: type[BaseException] = RuntimeError
     is_own: bool = True  # False if it was another rank that failed
 
     @classmethod
@@ -46,7 +47,7 @@ class Failure:
             for name, pattern in _FIGURES.items()
             if (match := pattern.search(message))
         }
-        return cls(cause_of(error), message, **figures)
+        return cls(cause_of(error), message, **figures, error_type=type(error))
 
     @property
     def is_fragmentation(self) -> bool:

@@ -10,7 +10,7 @@ import torch
 
 from autobatch.distributed.model import WrappedModel, unwrapped
 from autobatch.report import Advice, Breakdown
-from autobatch.strategies.remedies import blocks_of
+from autobatch.strategies.checkpoint import blocks_of
 from autobatch.units import format_bytes
 
 _WORTH_SAYING = 0.1  # of the limit

@@ -64,7 +64,7 @@ def descend(runner: TrialRunner, settings: SearchSettings) -> Answer:
 
 def probe(runner: TrialRunner, settings: SearchSettings) -> Forecast | None:
     """The forecast from tiny batches alone. None if not even those run."""
-    ceiling, peak = min(runner.source.count, settings.smallest_batch_size + 7), 0
+    ceiling, peak = min(runner.source.count, settings.smallest_batch_size + 7 * settings.multiple_of), 0
     controller = Controller(settings, ceiling, None)
     while (request := controller.next_request()) is not None and (request.is_probe or not controller.outcomes):
         measurement = runner.run(Measurement(Request(request.batch_size, is_probe=True)))

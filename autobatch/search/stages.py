@@ -26,7 +26,8 @@ from autobatch.search.trial import Measurement, TrialRunner
 from autobatch.settings import SearchSettings
 from autobatch.state.reachable import objects_near
 from autobatch.step.undecorated import UndecoratedStep
-from autobatch.strategies.remedies import can_checkpoint, checkpoint_activations, offload_activations
+from autobatch.strategies.offload import offload_activations
+from autobatch.strategies.remedies import can_checkpoint, checkpoint_activations
 
 logger = logging.getLogger("autobatch")
 _MORE_ROOM = 1.1

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import operator
 from collections import Counter, OrderedDict, defaultdict, deque
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 from typing import Any
 
 from torch import Tensor
@@ -67,6 +67,16 @@ class SavedAttributes:
             if self._is_deep or is_lazy(tensor):
                 self._attributes += [(tensor, name, getattr(tensor, name)) for name in ("__class__", "requires_grad")]
                 self._data.append((tensor, tensor.data))
+
+    def changes(self) -> Iterator[tuple[Any, Any, Any]]:
+        """The key, old value and new value of each entry that differs. A list or a set counts as one entry."""
+        for container, saved in self._containers:
+            if isinstance(saved, dict):
+                pairs = ((key, saved.get(key), value) for key, value in container.items())
+                yield from ((key, old, new) for key, old, new in pairs if old is not new)
+            elif len(container) != len(saved) or not all(map(operator.is_, container, saved)):
+                yield None, list(saved), list(container)
+        yield from ((None, [], [None]) for container, length in self._lengths if len(container) != length)
 
     def restore(self) -> None:
         for container, saved in self._containers:

@@ -4,8 +4,8 @@ from __future__ import annotations
 
 import ctypes
 import tempfile
-from collections.abc import Iterable, Iterator
-from typing import IO
+from collections.abc import Iterable, Iterator, MutableMapping
+from typing import IO, Any
 from weakref import WeakKeyDictionary
 
 import torch
@@ -29,7 +29,7 @@ class Backup:
 
     def __init__(self, *, on_device: bool = False) -> None:
         self._on_device = on_device
-        self._copies: WeakKeyDictionary[UntypedStorage, tuple[int, Tensor | int]] = WeakKeyDictionary()
+        self._copies: MutableMapping[UntypedStorage, tuple[int, Tensor | int]] = {}  # weak, once it holds any
         self._file: IO[bytes] | None = None
         self._host_room_bytes: float | None = None
 
@@ -38,6 +38,7 @@ class Backup:
 
     def add(self, tensors: Iterable[Tensor]) -> None:
         for storage in storages_of(tensors):
+            self._copies = self._copies or WeakKeyDictionary()
             if storage.nbytes() and storage not in self._copies:
                 self._copies[storage] = storage.nbytes(), self._copy_of(storage)
 
@@ -45,6 +46,11 @@ class Backup:
         if self._on_device:
             return as_bytes(storage).clone()
         return as_bytes(storage).cpu() if self._take_host_room(storage) else self._write(storage)
+
+    def view_of(self, tensor: Tensor) -> Tensor:
+        """The saved contents of a dense tensor, from a copy on the device."""
+        copy: Any = self._copies[tensor.untyped_storage()][1]
+        return tensor.new_empty(0).set_(copy.untyped_storage(), tensor.storage_offset(), tensor.shape, tensor.stride())
 
     def restore(self) -> None:
         for storage, (nbytes, copy) in list(self._copies.items()):
@@ -61,7 +67,7 @@ class Backup:
                     _read_chunk(self._file, storage, start, length)
 
     def close(self) -> None:
-        self._copies.clear()
+        self._copies = {}
         if self._file is not None:
             self._file.close()
 

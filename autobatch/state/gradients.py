@@ -38,6 +38,10 @@ class EarlierGradients:
     def tensors(self) -> list[Tensor]:
         return [data for _, data in self._data]
 
+    def by_parameter(self) -> dict[int, Tensor]:
+        data = {id(tensor): data for tensor, data in self._data}
+        return {id(owner): data[id(value)] for owner, name, value in self._values if name == "grad"}
+
     def free_memory(self) -> None:
         """Free the gradients that nothing else shares. The caller refills `tensors()` before `put_back`."""
         for tensor, data in self._data:

@@ -19,6 +19,7 @@ from autobatch.state.rng import RandomGenerators, is_generator
 from autobatch.torch_internals import BatchNorm, own_buffers_of, own_parameters_of, submodules_of
 
 _TORCHS_OWN_ATTRIBUTES = frozenset(vars(nn.Module()))
+_LISTED = (nn.Module, Optimizer, torch.amp.GradScaler)
 
 
 class Inventory:
@@ -41,14 +42,7 @@ class Inventory:
         self.own_modules = [module for module in self.modules if not is_wrapper_module(module)]
         self.attribute_tables = list(map(vars, self.own_modules))
         self.lazy_modules = [module for module in self.modules if isinstance(module, nn.modules.lazy.LazyModuleMixin)]
-        # The attributes that hold a tensor or a container, or may come to.
-        self.slots = [
-            (vars(module), name)
-            for module in self.own_modules
-            for name, value in vars(module).items()
-            if name not in _TORCHS_OWN_ATTRIBUTES and name not in getattr(module, "__constants__", ())
-            if not isinstance(value, bool | str)
-        ]
+        self.slots = [(vars(module), name) for module in self.own_modules for name in own_attributes_of(module)]
         self._submodule_tables = list(filter(None, map(submodules_of, self.modules)))
         self._structure = self._structure_now()
         self.generators = RandomGenerators({model.device, *(each.device for each in self.parameters())}, things)
@@ -66,6 +60,10 @@ class Inventory:
         own = chain.from_iterable([table.values() for table in self._parameter_tables])
         return [each for each in own if each is not None] + self._leaves
 
+    def outermost_modules(self) -> list[nn.Module]:
+        inner = {child for module in self.modules for child in module.children()}
+        return [module for module in self.modules if module not in inner]
+
     def name_of(self, tensor: Tensor) -> str:
         for module in self.modules:
             for name, value in (*module.named_parameters(), *module.named_buffers(), *vars(module).items()):
@@ -78,6 +76,14 @@ class Inventory:
         return any(norm.training or norm.running_mean is None for norm in norms)
 
 
+def own_attributes_of(module: nn.Module) -> dict[str, Any]:
+    """The attributes that hold a tensor or a container, or may come to."""
+    skipped = _TORCHS_OWN_ATTRIBUTES.union(getattr(module, "__constants__", ()))
+    return {
+        name: value for name, value in vars(module).items() if name not in skipped and not isinstance(value, bool | str)
+    }
+
+
 def is_listed(thing: object) -> bool:
     """Whether an inventory made without this object would miss something."""
-    return isinstance(thing, nn.Module | Optimizer | torch.amp.GradScaler) or is_generator(thing)
+    return isinstance(thing, _LISTED) or is_generator(thing)

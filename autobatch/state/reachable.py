@@ -5,6 +5,7 @@ from __future__ import annotations
 import functools
 import sys
 import types
+import weakref
 from collections import deque
 from collections.abc import Iterable
 from contextlib import suppress
@@ -27,10 +28,15 @@ def objects_near(roots: Iterable[object], *, is_shallow: bool = False) -> list[o
     for _ in range(_SHALLOW_DEPTH + 1 if is_shallow else _DEPTH + 1):
         following: list[object] = []
         for thing in level:
-            if id(thing) in seen or isinstance(thing, _STATELESS) or len(seen) >= _MOST_OBJECTS:
+            if (
+                id(thing) in seen
+                or type(thing) in weakref.ProxyTypes
+                or isinstance(thing, _STATELESS)
+                or len(seen) >= _MOST_OBJECTS
+            ):
                 continue
             seen[id(thing)] = thing
-            if isinstance(thing, nn.Module | Optimizer):
+            if isinstance(thing, (nn.Module, Optimizer)):
                 if is_shallow:
                     continue
                 level += thing.children() if isinstance(thing, nn.Module) else ()
@@ -74,5 +80,6 @@ def variables_of(function: types.FunctionType) -> dict[str, object]:
     return variables
 
 
+@functools.lru_cache(maxsize=1024)
 def _names_in(code: types.CodeType) -> tuple[str, ...]:
     return sum((_names_in(each) for each in code.co_consts if type(each) is types.CodeType), code.co_names)

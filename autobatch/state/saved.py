@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Collection, Iterable
+from collections.abc import Collection, Iterable, MutableMapping
 from itertools import chain
 from weakref import WeakKeyDictionary
 
@@ -19,10 +19,11 @@ from autobatch.state.copy_on_write import CopyOnWrite
 from autobatch.state.gradients import EarlierGradients
 from autobatch.state.inventory import Inventory
 from autobatch.state.optimizers import parameters_of
+from autobatch.state.variables import SavedVariables
 from autobatch.torch_internals import base_of, remove_module_hooks_since, scaler_stages
 
 # Up to these sizes a copy costs less than finding out whether it is needed: for one tensor, and for a whole search.
-_SMALL_ELEMENTS, _SMALL_TOTAL_BYTES = 2**14, 2**24
+SMALL_ELEMENTS, _SMALL_TOTAL_BYTES = 2**14, 2**24
 
 
 class SavedState:
@@ -33,6 +34,7 @@ class SavedState:
 
     Args:
         others: Tensors outside the inventory that the step may change, or give a gradient.
+        variables: What the step's function holds outside any module.
         on_device: Keep the copies beside their tensors, which is faster but may run out of memory.
         copies_gradients: False if the step runs no backward pass.
     """
@@ -43,23 +45,25 @@ class SavedState:
         *,
         is_deep: bool = False,
         others: Iterable[Tensor] = (),
+        variables: SavedVariables | None = None,
         changing: Collection[int] = (),
         on_device: bool = False,
         copies_gradients: bool = True,
     ) -> None:
-        self.inventory, self.model = inventory, inventory.model
-        self._restore_generators = inventory.generators.save()
+        self.inventory, self.model, self.changing = inventory, inventory.model, changing
+        self.variables = variables or SavedVariables([])
+        self.restore_generators = inventory.generators.save()
         self._are_gradients_freed = False
         self._next_hook_id = RemovableHandle.next_id
         self._parameters = [*inventory.parameters(), *others]
         self._attributes = SavedAttributes(is_deep=is_deep)
         # Weak, because a step may make an optimizer for each batch, whose memory training would not hold on to.
-        self._adopted: WeakKeyDictionary[Optimizer, SavedAttributes] = WeakKeyDictionary()
+        self._adopted: MutableMapping[Optimizer, SavedAttributes] = WeakKeyDictionary() if is_deep else {}
         copied, watched = self._save_deeply() if is_deep else self._save_lightly(changing)
         self.copy_on_write = CopyOnWrite(watched)
         self._gradients = EarlierGradients(self.model, self._parameters)
         gradients = self._gradients.tensors() if copies_gradients else []
-        self.has_copies_on_device = on_device and bool(gradients or changing)
+        self.has_copies_on_device, self._on_device = on_device and bool(gradients or changing), on_device
         self._backup, self._gradient_backup = Backup(on_device=on_device), Backup(on_device=on_device)
         if copied or gradients:
             self._backup.add(copied)
@@ -74,7 +78,7 @@ class SavedState:
         attributes.add([scaler_stages(scaler) for scaler in inventory.scalers if scaler.is_enabled()])
         for module in inventory.lazy_modules:
             attributes.add_object(module)
-        copied = [tensor for tensor in attributes.tensors if not is_lazy(tensor) and tensor.numel() <= _SMALL_ELEMENTS]
+        copied = [tensor for tensor in attributes.tensors if not is_lazy(tensor) and tensor.numel() <= SMALL_ELEMENTS]
         left_out = inventory.optimized_ids.union(map(id, copied))  # an update that a custom step has made stands
         frozen = [each for each in attributes.tensors + self._parameters if not each.requires_grad]
         watched = [each for each in frozen if id(each) not in left_out and not is_lazy(each)]
@@ -101,7 +105,7 @@ class SavedState:
         self._parameters += parameters_of(inventory.optimizers)
         attributes.add(self._parameters)
         frozen = {id(each): each for each in attributes.tensors if not each.requires_grad and id(each) not in updated}
-        frozen = {key: each for key, each in frozen.items() if not is_lazy(each) and each.numel() > _SMALL_ELEMENTS}
+        frozen = {key: each for key, each in frozen.items() if not is_lazy(each) and each.numel() > SMALL_ELEMENTS}
         frozen = frozen if bytes_of(frozen.values()) > _SMALL_TOTAL_BYTES else {}
         return [tensor for tensor in attributes.tensors if id(tensor) not in frozen], list(frozen.values())
 
@@ -124,23 +128,40 @@ class SavedState:
             watched = set(map(id, self.copy_on_write.tensors))
             self._backup.add(tensor for tensor in attributes.tensors if id(tensor) not in watched)
 
+    def can_rescale_gradients(self) -> bool:
+        earlier = self._gradients.tensors()
+        return not earlier or (
+            self._on_device and all(type(t) is Tensor and t.layout == torch.strided for t in earlier)
+        )
+
+    def rescale_gradients(self, others: Iterable[Tensor], factor: float) -> None:
+        """Multiply what has been added to the gradients since the state was saved."""
+        earlier = self._gradients.by_parameter()
+        with torch.no_grad():
+            for key, leaf in {id(each): each for each in (*self._parameters, *others)}.items():
+                if leaf.grad is not None:
+                    leaf.grad.mul_(factor)
+                    if key in earlier and leaf.numel():
+                        leaf.grad.add_(self._gradient_backup.view_of(earlier[key]), alpha=1 - factor)
+
     def free_gradients(self) -> None:
         """Keep the saved gradients out of memory until `restore(with_gradients=True)`. Training holds only one set."""
         self._gradients.free_memory()
         self._are_gradients_freed = True
 
-    def restore(self, *, with_gradients: bool = False) -> None:
+    def restore(self, *, with_gradients: bool = False, all_variables: bool = False) -> None:
         """Put everything back, on a model that was just reset. Can be repeated."""
         clear_gradients(self.parameters())
         remove_module_hooks_since(self._next_hook_id, self.inventory.own_modules)
         for attributes in (*self._adopted.values(), self._attributes):  # the older record has the last word
             attributes.restore()
+        self.variables.restore(only_results=not all_variables)
         self.copy_on_write.backup.restore()
         self._backup.restore()
         if with_gradients or not self._are_gradients_freed:
             self._gradient_backup.restore()
             self._gradients.put_back()
-        self._restore_generators()
+        self.restore_generators()
         torch.clear_autocast_cache()
 
     def close(self) -> None:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable
+from contextlib import AbstractContextManager, nullcontext
 from contextvars import ContextVar
 from dataclasses import dataclass
 from typing import Any
@@ -11,19 +12,20 @@ import torch
 from torch import Tensor
 from torch.optim import Optimizer
 
-from autobatch.data.joining import join
 from autobatch.data.micro_batches import Batch
-from autobatch.data.structure import map_leaves
+from autobatch.data.structure import map_leaves, with_own_containers
 from autobatch.distributed.model import WrappedModel
 from autobatch.errors import InvalidArgumentError
 from autobatch.step.autograd import zero_backward_from
+from autobatch.step.weights import Weight, check_weight, shares_by
 
 
 @dataclass
 class TrialRun:
-    """A step that is run only to be measured, and then undone. A guarded step inside it does not recover."""
+    """A step that is run only to be measured or analysed, and then undone. A guarded step inside it does not recover."""
 
     has_left_gradients: bool = False
+    is_analysis: bool = False
 
 
 current_trial: ContextVar[TrialRun | None] = ContextVar("current_trial", default=None)
@@ -47,8 +49,11 @@ class Step:
     accumulates = False  # whether gradients are left for a later update
     grad_enabled: bool | None = None  # None keeps the caller's mode
 
-    def __init__(self, model: WrappedModel, function: Callable[..., Any]) -> None:
-        self.model, self.function = model, function
+    def __init__(self, model: WrappedModel, function: Callable[..., Any], weight: Weight | None = None) -> None:
+        self.model, self.function, self.weight = model, function, check_weight(weight)
+        self.owner: object = None  # the instance, if the function is a decorated method
+        self.join: Callable[[list[Any]], Any] | None = None  # the user's own way to join outputs
+        self.pad_value: float | None = None
         self.optimizers: list[Optimizer] = []
 
     def roots(self) -> list[object]:
@@ -56,37 +61,44 @@ class Step:
         return [self.function, *self.optimizers]
 
     def forward_backward(self, batch: Batch, share: float = 1.0) -> Any:
-        """Back-propagate this share of the batch's loss, if there is one. Returns the output, detached."""
-        if self.grad_enabled not in (None, torch.is_grad_enabled()):
-            with torch.set_grad_enabled(bool(self.grad_enabled)):
-                return Step.forward_backward(self, batch, share)
-        output = self.forward(batch)
-        if (loss := self.loss_of(output, batch)) is None:
-            return output
-        output = detached(output)  # extras may hold activations that backward would free
-        if not share:
-            zero_backward_from([loss])
-        self.backward(loss if share in (0, 1) else loss * share)
+        """Back-propagate this share of the batch's loss, if there is one. Returns the output."""
+        with self.grad_mode():
+            output, loss = self.forward_and_loss(batch)
+            self.backward_share(loss, share)
         return output
+
+    def grad_mode(self) -> AbstractContextManager[object]:
+        is_set = self.grad_enabled in (None, torch.is_grad_enabled())
+        return nullcontext() if is_set else torch.set_grad_enabled(bool(self.grad_enabled))
+
+    def forward_and_loss(self, batch: Batch) -> tuple[Any, Tensor | None]:
+        """Where there is a loss, the output is detached, because extras may hold what backward would free."""
+        loss = self.loss_of(output := self.forward(batch))
+        return output if loss is None else detached(output), loss
+
+    def backward_share(self, loss: Tensor | None, share: float) -> None:
+        if loss is not None:
+            if not share:
+                zero_backward_from([loss])
+            self.backward(loss if share in (0, 1) else loss * share)
 
     def forward(self, batch: Batch) -> Any:
         # The function gets containers of its own, because if it pops the labels a retry must still find them.
-        return self.function(map_leaves(lambda leaf: leaf, batch.data), *batch.args, **batch.kwargs)
+        return self.function(with_own_containers(batch.data), *batch.args, **batch.kwargs)
 
-    def loss_of(self, output: Any, batch: Batch) -> Tensor | None:
+    def loss_of(self, output: Any) -> Tensor | None:
         return None
 
     def backward(self, loss: Tensor) -> None:
         loss.backward()
 
-    def shares(self, micro_batches: list[Batch]) -> list[float]:
-        """How much each micro-batch's loss counts."""
-        rows = [0 if each.is_padding else each.rows for each in micro_batches]
-        return [count / max(sum(rows), 1) for count in rows]
+    @property
+    def has_weight(self) -> bool:
+        return self.weight is not None
 
-    def join(self, outputs: list[Any], micro_batches: list[Batch], shares: list[float]) -> Any:
-        """The whole batch's output, from those of its micro-batches."""
-        return join(outputs, [each.rows for each in micro_batches], shares)
+    def shares(self, micro_batches: list[Batch]) -> list[float] | None:
+        """How much each micro-batch's loss counts, if the user has said."""
+        return None if self.weight is None else shares_by(self.weight, micro_batches)
 
     def prepare_update(self, *, is_memory_tight: bool = False) -> None:
         """Do all of the update that can still be undone."""
@@ -107,19 +119,30 @@ class Step:
         """The inputs that `backward` reaches."""
         return []
 
-    def warn_or_raise(self, error: InvalidArgumentError) -> None:
-        """Called if the first batch shows that splitting one would fail or be wrong."""
-        raise error
-
-    def on_first_split(self, batch: Batch) -> None:
-        """Tell the user what splitting means for this kind of step."""
-
 
 class InferStep(Step):
     """The step of `infer_step`: a function that returns outputs, with gradients off."""
 
     is_training = False
     grad_enabled: bool | None = False
+
+    def __init__(
+        self, model: WrappedModel, function: Callable[..., Any], weight: Weight | None, join: Any, pad_value: Any
+    ) -> None:
+        super().__init__(model, function, weight)
+        if join is not None and not callable(join):
+            raise InvalidArgumentError(f"join must be a function of the micro-batches' outputs, not {join!r}.")
+        if not isinstance(pad_value, int | float | None):
+            raise InvalidArgumentError(f"pad_value must be a number, not {pad_value!r}.")
+        self.join, self.pad_value = join, _pad_token_of(model.module) if pad_value is None else pad_value
+
+
+def _pad_token_of(model: torch.nn.Module) -> int | None:
+    """What `generate` pads finished sequences with: the pad token, or else the first that ends a sequence."""
+    config = next(filter(None, (vars(module).get("generation_config") for module in model.modules())), None)
+    tokens = (getattr(config, name, None) for name in ("pad_token_id", "eos_token_id"))
+    token = next((each for each in tokens if each is not None), None)
+    return token[0] if isinstance(token, list) else token
 
 
 def detached(output: Any) -> Any:

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import functools
-import logging
 from collections.abc import Callable
 from contextlib import ExitStack
 from typing import Any
@@ -20,8 +19,6 @@ from autobatch.state.reachable import objects_near
 from autobatch.step.autograd import on_backward, zero_backward_from
 from autobatch.step.base import Step, current_trial, detached
 from autobatch.step.update import raise_if_interrupted
-
-logger = logging.getLogger("autobatch")
 
 
 class CustomStep(Step):
@@ -44,12 +41,6 @@ class CustomStep(Step):
             if batch.is_padding:
                 stack.enter_context(on_backward(lambda tensors: zero_backward_from(tensors_in(tensors))))
             return detached(super().forward(batch))
-
-    def on_first_split(self, batch: Batch) -> None:
-        logger.warning(
-            "custom_step now runs on micro-batches, so there are more updates, each from fewer samples. "
-            "train_step would keep the whole batch's update."
-        )
 
 
 class _Updates:

@@ -14,6 +14,7 @@ from autobatch.data.structure import is_sequence, moved_to, tensors_in
 from autobatch.distributed.model import unwrapped
 from autobatch.errors import InvalidArgumentError
 from autobatch.patching import patched
+from autobatch.step.losses import loss_in
 
 LossFunction = Callable[[Any, Any], Tensor]
 
@@ -110,11 +111,6 @@ def _optimizers_in(configured: Any) -> Iterator[torch.optim.Optimizer]:
     elif isinstance(configured, Mapping | list | tuple):
         for item in configured.values() if isinstance(configured, Mapping) else configured:
             yield from _optimizers_in(item)
-
-
-def loss_in(output: Any) -> Tensor | None:
-    loss = output.get("loss") if isinstance(output, Mapping) else getattr(output, "loss", None)
-    return loss if isinstance(loss, Tensor) else None
 
 
 def _signature(model: nn.Module) -> inspect.Signature:

@@ -16,7 +16,8 @@ from autobatch.errors import InvalidArgumentError
 from autobatch.state.optimizers import needs_closure
 from autobatch.step.autograd import on_backward
 from autobatch.step.base import Step, current_trial, leave_gradients
-from autobatch.step.inferred import InferredCall, LightningCall, LossFunction, is_lightning_module, loss_in
+from autobatch.step.inferred import InferredCall, LightningCall, LossFunction, is_lightning_module
+from autobatch.step.losses import loss_of
 
 
 class UndecoratedStep(Step):
@@ -58,11 +59,9 @@ class UndecoratedStep(Step):
         is_known = self._is_inferred or self._runs_own_backward or not self.is_training
         with nullcontext() if is_known else on_backward(self._note_backward):
             output = self.function(batch.data)
-        if isinstance(output, tuple | list) and output and not hasattr(output, "loss"):
-            output = output[0]
-        return output if isinstance(output, Tensor) else loss_in(output)
+        return loss_of(output)
 
-    def loss_of(self, output: Tensor | None, batch: Batch) -> Tensor | None:
+    def loss_of(self, output: Tensor | None) -> Tensor | None:
         has_gradient = output is not None and output.requires_grad
         if not self.is_training or self._runs_own_backward or not (self._is_inferred or has_gradient):
             return None

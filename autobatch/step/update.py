@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import sys
 from collections.abc import Iterator
 from typing import Any
 
@@ -38,12 +39,13 @@ class Update:
         self.scaler: Any = brought or scaler
         self._steps_scaler = brought is None and scaler is not None
         self._accumulation = next(filter(None, (vars(each).get("gradient_state") for each in optimizers)), None)
+        self._window = self._accumulation or _accelerates_state(model, self.scaler)
         self._routine_bytes: int | None = None
         self.is_first = True
 
     def scale(self, loss: Tensor) -> Tensor:
         """Apply the gradient scaler, and Accelerate's divisor for gradient accumulation."""
-        if self._accumulation and (window := self._accumulation.num_steps) > 1:
+        if self._window and (window := self._window.num_steps) > 1:
             loss = loss / window
         return loss if self.scaler is None else self.scaler.scale(loss)
 
@@ -94,6 +96,18 @@ class Update:
     def _is_due(self) -> bool:
         """False inside `accelerator.accumulate`, until its last batch."""
         return bool(self._accumulation.sync_gradients if self._accumulation else self.optimizers)
+
+
+def _accelerates_state(model: WrappedModel, scaler: Any) -> Any:
+    """For a model from Accelerate's `prepare`: what holds its number of gradient accumulation steps."""
+    if not any(vars(module).get("_is_accelerate_prepared") for module in model.module.modules()):
+        return None
+    states = sys.modules["accelerate.state"]
+    if scaler is None and model.device.type != "cpu" and states.AcceleratorState().mixed_precision == "fp16":
+        raise InvalidArgumentError(
+            "Accelerate scales this model's loss. Pass its optimizer, or scaler=accelerator.scaler."
+        )
+    return states.GradientState()
 
 
 def _clear_gradients(optimizer: Optimizer) -> None:

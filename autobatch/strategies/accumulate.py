@@ -11,31 +11,74 @@ from torch import Tensor
 
 from autobatch.data.micro_batches import Batch
 from autobatch.data.structure import map_leaves
+from autobatch.state.saved import SavedState
 from autobatch.step.base import Step
+from autobatch.strategies.analysis.analyse import Analysis
+from autobatch.strategies.joining import Joiner, Rule
+from autobatch.strategies.observer import Observer
+from autobatch.strategies.shares import Shares, count_first
 
 
-def accumulate(step: Step, micro_batches: list[Batch]) -> Any:
-    """Run forward and backward on each, and return the joined output. A whole batch is the case of one."""
-    first = micro_batches[0]
-    has_graph = any(tensor.grad_fn is not None for tensor in step.inputs_with_gradients(first))
-    if len(micro_batches) == 1 and not has_graph:
-        return step.forward_backward(first, float(not first.is_padding))
-    shares = step.shares(micro_batches) if len(micro_batches) > 1 else [1.0]
-    inputs, outputs = _DetachedInputs(), []
-    for batch, share in zip(micro_batches, shares, strict=True):
-        is_last = batch is micro_batches[-1]
-        with nullcontext() if is_last or not step.is_training else step.model.deferred_sync():
-            outputs.append(step.forward_backward(inputs.of(batch) if has_graph else batch, share))
+def run_whole(step: Step, batch: Batch) -> Any:
+    """Forward and backward on all rows at once."""
+    if not _carries_graph(step, batch):
+        return step.forward_backward(batch, float(not batch.is_padding))
+    inputs = _DetachedInputs()
+    output = step.forward_backward(inputs.of(batch))
     inputs.backward()
-    return joined(step, outputs, micro_batches, shares)
+    return output
 
 
-def joined(step: Step, outputs: list[Any], micro_batches: list[Batch], shares: list[float]) -> Any:
-    """The whole batch's output, leaving out padding."""
-    if len(outputs) == 1:
-        return outputs[0]
-    kept = [index for index, batch in enumerate(micro_batches) if not batch.is_padding]
-    return step.join([outputs[i] for i in kept], [micro_batches[i] for i in kept], [shares[i] for i in kept])
+def accumulate(
+    step: Step,
+    micro_batches: list[Batch],
+    analysis: Analysis,
+    state: SavedState,
+    *,
+    is_checked: bool,
+    counts_first: bool,
+) -> tuple[Any, Shares]:
+    """Forward and backward on each micro-batch. Returns the joined output, and how the losses were weighted.
+
+    If `is_checked`, it raises `NotExact` rather than give anything but the whole batch's result.
+    """
+    denominators = analysis.loss.denominators | analysis.output.all_denominators()
+    observer = Observer(
+        analysis.expected if is_checked else None,
+        denominators,
+        has_wrappers=bool(step.model.wrappers),
+        may_loop=step.pad_value is not None,
+    )
+    inputs, outputs, has_graph = _DetachedInputs(), [], _carries_graph(step, micro_batches[0])
+    counted = count_first(step, micro_batches, analysis.loss, state) if counts_first else None
+    shares = Shares(step, micro_batches, analysis.loss, state, counted, is_checked=is_checked)
+    for batch in micro_batches:
+        is_synced = batch is micro_batches[-1] or not step.is_training
+        with step.grad_mode(), nullcontext() if is_synced else step.model.deferred_sync():
+            with observer.watching():
+                output, loss = step.forward_and_loss(inputs.of(batch) if has_graph else batch)
+            outputs.append(output)
+            share = shares.next(observer.readings, loss, inputs.leaves())
+            step.backward_share(loss, share)
+            del loss
+    real = sum(not batch.is_padding for batch in micro_batches)
+    readings = observer.readings[:real]
+    shares.finish(readings)
+    inputs.backward()
+    joiner = Joiner(
+        [batch.rows for batch in micro_batches[:real]], readings, shares.used[:real], step.pad_value, is_checked
+    )
+    return join(step, outputs[:real], analysis.output, joiner), shares
+
+
+def join(step: Step, outputs: list[Any], rule: Rule, joiner: Joiner) -> Any:
+    if step.join is not None:
+        return step.join(outputs)
+    return outputs[0] if len(outputs) == 1 else joiner.join(outputs, rule)
+
+
+def _carries_graph(step: Step, batch: Batch) -> bool:
+    return any(tensor.grad_fn is not None for tensor in step.inputs_with_gradients(batch))
 
 
 class _DetachedInputs:
@@ -52,6 +95,9 @@ class _DetachedInputs:
         if not isinstance(leaf, Tensor) or leaf.grad_fn is None:
             return leaf
         return self._stand_ins.setdefault(id(leaf), (leaf, leaf.detach().requires_grad_()))[1]
+
+    def leaves(self) -> list[Tensor]:
+        return [stand_in for _, stand_in in self._stand_ins.values()]
 
     def backward(self) -> None:
         if used := [(leaf, stand_in.grad) for leaf, stand_in in self._stand_ins.values() if stand_in.grad is not None]:

@@ -17,7 +17,7 @@ from tests.distributed.wrapping import Net
 accelerate = pytest.importorskip("accelerate")
 
 
-def trained(window, precision, *, is_guarded):
+def trained(window, precision, *, is_guarded, steps_by_hand=False):
     accelerate.state.AcceleratorState._reset_state(reset_partial_state=True)
     accelerate.state.GradientState._reset_state()
     accelerator = accelerate.Accelerator(cpu=True, gradient_accumulation_steps=window, mixed_precision=precision)
@@ -28,12 +28,15 @@ def trained(window, precision, *, is_guarded):
 
     def plain(batch):
         accelerator.backward(model(batch).square().mean())
+        update()
+
+    def update():
         if accelerator.sync_gradients:
             accelerator.clip_grad_norm_(model.parameters(), 0.5)
         optimizer.step()
         optimizer.zero_grad()
 
-    @autobatch.train_step(model, optimizer, clip_grad_norm=0.5)
+    @autobatch.train_step(model, **{} if steps_by_hand else {"optimizer": optimizer, "clip_grad_norm": 0.5})
     def guarded(batch):
         return model(batch).square().mean()
 
@@ -43,6 +46,8 @@ def trained(window, precision, *, is_guarded):
         for batch in loader:
             with accelerator.accumulate(model):
                 (guarded if is_guarded else plain)(batch)
+                if is_guarded and steps_by_hand:
+                    update()
     assert guarded.stats.recoveries == is_guarded
     return weights(model)
 
@@ -52,3 +57,9 @@ def trained(window, precision, *, is_guarded):
 def test_a_search_and_a_late_failure_on_one_rank_change_nothing(window, precision, share):
     with mock.patch.dict(os.environ):
         assert_within_rounding(*(trained(window, precision, is_guarded=each) for each in (True, False)), share)
+
+
+@pytest.mark.ranks(2)
+def test_with_no_optimizer_the_loss_is_still_divided_by_the_accumulation_steps():
+    with mock.patch.dict(os.environ):
+        assert_within_rounding(*(trained(4, "no", is_guarded=each, steps_by_hand=True) for each in (True, False)))

@@ -94,8 +94,7 @@ def test_a_failure_between_unscale_and_update_resets_the_scalers_stage():
         optimizer.zero_grad()
 
     step(batch := batch_of(8))
-    for micro_batch in zip(batch[0].split(4), batch[1].split(4), strict=True):
-        plain.plain_step(micro_batch)
+    plain.plain_step(batch)
     assert (failures, scaler.get_scale()) == ([], 128)
     assert_within_rounding(weights(model), weights(plain.plain))
 
@@ -171,8 +170,6 @@ def test_the_users_split_for_a_time_first_batch():
         return F.cross_entropy(model(batch[1]).mean(0), batch[0])
 
     batch = batch_of(7)[1], torch.randn(9, 7, 5)
-    with pytest.raises(autobatch.InvalidArgumentError, match=r"batch\[1\] has 9 rows, but batch\[0\] has 7.*split="):
-        Twins(loss=time_first).step(batch)
     twins = Twins(
         loss=time_first, limit=3, split=lambda b, size: zip(b[0].split(size), b[1].split(size, 1), strict=True)
     )
@@ -198,14 +195,9 @@ def own_backward(model, batch):
         (own_backward, {}, "custom_step"),
         (lambda model, batch: classify(model, batch).item(), {}, "returned float"),
         (lambda model, batch: model(batch[0]), {}, r"shape \(8, 3\)"),
-        (lambda model, batch: F.cross_entropy(model(batch[0]), batch[1], reduction="sum"), {}, 'weight="sum"'),
-        (lambda model, batch: F.cross_entropy(model(batch[0]), batch[1], ignore_index=0), {}, "ignores targets of 0"),
-        (
-            lambda model, batch: F.cross_entropy(model(batch[0]), batch[1] * -100 * (batch[1] == 1)),
-            {},
-            "targets of -100",
-        ),
-        (lambda model, batch: F.cross_entropy(model(batch[0]), batch[1], torch.rand(3)), {}, "class weights"),
+        (classify, {"exact": 1}, "exact=1"),
+        (classify, {"multiple_of": 0}, "multiple_of=0"),
+        (classify, {"micro_batch_size": 2.5}, "micro_batch_size=2.5"),
         (classify, {"weight": lambda micro_batch: micro_batch[1]}, "one finite number"),
         (classify, {"weight": "mean"}, "weight must be"),
         (
@@ -232,22 +224,14 @@ def test_what_would_go_wrong_later_is_refused_by_the_first_call(loss, options, c
     assert gradients(model) == [None] * 4
 
 
-def test_ignored_labels_need_a_weight_also_when_they_first_appear_late():
+def test_ignored_labels_that_first_appear_late_need_no_weight():
     inputs, targets = batch_of(8)
-    padded = inputs, targets.index_fill(0, torch.tensor([0, 1]), -100)
-    with pytest.raises(autobatch.InvalidArgumentError, match=r"batch\[1\] contains -100.*weight=lambda"):
-        Twins().step(padded)
-    twins = Twins()
-    twins.step((inputs, targets))
-    twins.limit = 4
-    with pytest.raises(autobatch.InvalidArgumentError, match="contains -100"):
-        twins.step(padded)
-
-
-def test_a_loss_that_ends_in_a_sum_is_warned_of():
-    with logged() as log:
-        Twins(loss=lambda model, batch: model(batch[0]).sum()).step(batch_of(8))
-    assert 'weight="sum"' in log[0]
+    twins = Twins(limit=4)
+    for batch in ((inputs, targets), (inputs, targets.index_fill(0, torch.tensor([0, 1, 2]), -100))):
+        assert_within_rounding(
+            [twins.step(batch), *weights(twins.model)], [twins.plain_step(batch), *weights(twins.plain)]
+        )
+    assert (twins.step.strategy, twins.step.stats.split_steps) == ("accumulate", 2)
 
 
 def test_the_decorator_used_without_its_model_says_so():

@@ -59,7 +59,7 @@ def test_a_transient_failure_is_retried_whole_and_is_bit_identical():
 
 def test_a_split_after_a_failure_equals_a_split_with_none():
     states, learnt = [], None
-    for expected_sizes in ([8, 4, 4], [4, 4]):
+    for expected_sizes in ([8, 8, 4, 4], [4, 4]):
         torch.manual_seed(0)
         twins = Twins(mlp(nn.BatchNorm1d(16), nn.Dropout()), noisy, limit=4)
         if learnt:
@@ -223,13 +223,13 @@ def test_memory_stays_flat_over_ten_thousand_steps_with_a_thousand_failures():
 
 
 def test_nothing_fits_or_the_batch_is_skipped():
-    twins = Twins(limit=1, min_micro_batch_size=2)
+    twins = Twins(limit=3, min_micro_batch_size=4)
     before = state_of(twins.model)
     with pytest.raises(
-        autobatch.NothingFitsError, match=r"micro-batch of 2 of this batch's 8 rows.*CUDA out of"
+        autobatch.NothingFitsError, match=r"micro-batch of 4 of this batch's 8 rows.*CUDA out of"
     ) as raised:
         twins.step(batch_of(8))
-    assert [trial.batch_size for trial in raised.value.report.trials] == [8, 4, 2, 2]
+    assert [trial.batch_size for trial in raised.value.report.trials] == [8, 4, 4]
     assert_identical(state_of(twins.model), before)
 
     twins = Twins(limit=0, on_unfit="skip")

@@ -127,7 +127,7 @@ def test_state_survives_json_and_spares_the_errors():
     assert after.sizes == [2] * 4
     assert after.step.stats.steps == 2
     with pytest.raises(autobatch.InvalidArgumentError, match="format_version"):
-        after.step.load_state_dict({**before.step.state_dict(), "format_version": 2})
+        after.step.load_state_dict({**before.step.state_dict(), "format_version": 3})
 
 
 def test_an_explicit_setting_wins_over_loaded_state():
@@ -138,14 +138,14 @@ def test_an_explicit_setting_wins_over_loaded_state():
     assert after.sizes == [4, 4]
 
 
-def test_batch_norm_is_warned_of_once_and_gets_no_micro_batch_of_one_row():
+def test_batch_norm_as_a_last_resort_is_warned_of_and_gets_no_micro_batch_of_one_row():
     twins = Twins(mlp(nn.BatchNorm1d(16)), limit=2)
     with logged() as log:
         twins.step(batch_of(8))
         twins.limit = 3
         twins.step(batch_of(9))
-    assert twins.sizes == [8, 4, 2, 2, 2, 2, 3, 3, 3]
-    assert sum("BatchNorm" in line for line in log) == 1
+    assert twins.sizes == [8, 8, 4, 2, 2, 2, 2, 3, 3, 3]
+    assert sum("batch_norm` at" in line and "statistics of the whole batch" in line for line in log) == 1
 
 
 @pytest.mark.parametrize("dynamic", [None, False])

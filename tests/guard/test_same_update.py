@@ -9,7 +9,7 @@ from torch.nn import functional as F
 
 import autobatch
 from autobatch.testing import inject_oom
-from tests.checks import assert_identical, assert_within_rounding, gradients, logged, weights
+from tests.checks import assert_identical, assert_within_rounding, gradients, weights
 from tests.guard.twins import Twins, batch_of, classify, mlp
 from tests.workloads import language_model
 
@@ -70,11 +70,11 @@ def test_padded_labels_of_hugging_face_models(name, counted, limit):
     ids = torch.randint(3, 50, (len(counted) + 1, 6))
     labels = ids.masked_fill(torch.arange(6) >= torch.tensor([*counted, 4])[:, None], -100)
     batch = transformers.BatchEncoding({"input_ids": ids, "labels": labels})
-    twins = Twins(model, lambda model, batch: model(**batch).loss, optimizer=None, limit=limit)
-    with logged() as log:
+    twins = Twins(model, lambda model, batch: model(**batch).loss, optimizer=None)
+    with inject_oom(model.lm_head, above=limit) as fault:
         assert_within_rounding([twins.step(batch)], [twins.plain_step(batch)])
     assert_within_rounding(gradients(twins.model), gradients(twins.plain))
-    assert f"Micro-batches are weighted by: counted labels{', shifted' * (name == 'gpt2')}." in log
+    assert (bool(fault.fired), twins.step.strategy) == (True, "accumulate")
 
 
 def test_the_users_weight_with_a_micro_batch_whose_own_mean_is_nan():

@@ -22,7 +22,7 @@ class AutoBatchHooks:
         keep_batch_size: Leave the loaders as they are, and only guard the steps.
         batch_size: Use this size instead of searching, or of the one in a checkpoint.
         batch_arg_name: The attribute or hyperparameter to update, where the module or data module has it.
-        weight, split, min_micro_batch_size, on_unfit: As for `autobatch.train_step`.
+        weight, split, min_micro_batch_size, on_unfit, exact, micro_batch_size: As for `autobatch.train_step`.
         **search: The keywords of `autobatch.tune` that concern sizes and memory. `lengths` is for training data.
     """
 
@@ -37,6 +37,8 @@ class AutoBatchHooks:
         min_micro_batch_size: int = 1,
         on_unfit: Literal["raise", "skip"] = "raise",
         lengths: Sequence[int] | None = None,
+        exact: bool = False,
+        micro_batch_size: int | None = None,
         **search: Any,
     ) -> None:
         sizing = Sizing.among(locals())
@@ -46,7 +48,14 @@ class AutoBatchHooks:
             raise InvalidArgumentError("AutoBatch takes no mode=: fit trains, and the other stages evaluate.")
         settings = SearchSettings.checked(**search)
         limit = settings.memory_limit if keep_batch_size or batch_size else None  # no search holds these to it
-        guard = GuardSettings.checked(min_micro_batch_size=min_micro_batch_size, on_unfit=on_unfit, memory_limit=limit)
+        guard = GuardSettings.checked(
+            min_micro_batch_size=min_micro_batch_size,
+            on_unfit=on_unfit,
+            memory_limit=limit,
+            exact=exact,
+            micro_batch_size=micro_batch_size,
+            multiple_of=settings.multiple_of,
+        )
         lengths = None if lengths is None else checked_lengths(lengths)
         self._options = Options(sizing, settings, guard, check_weight(weight), Splitter(split).split, lengths)
         self._logged: tuple[int | None, int] | None = None
@@ -85,6 +94,7 @@ class AutoBatchHooks:
         if is_due or now != self._logged:
             self._logged = now
             values = {"batch_size": self.batch_size, "micro_batch_size": now[0], "recoveries": now[1]}
+            values["inexact_steps"] = policy.stats.inexact_steps
             metrics = {f"autobatch/{name}": value for name, value in values.items() if value is not None}
             for logger in trainer.loggers:
                 logger.log_metrics(metrics, step=step)

@@ -3,73 +3,41 @@
 from __future__ import annotations
 
 import inspect
-from collections import Counter, defaultdict
-from typing import Any, NamedTuple
+from collections import Counter
+from typing import Any
 
-import torch
 from torch import Tensor, nn
 
 from autobatch.patching import patched
 
-
-class Entry(NamedTuple):
-    """One call of `self.log`."""
-
-    hook_name: str
-    name: str
-    value: Any
-    options: dict[str, Any]
+# By name and by how often that name was logged before: the hook's name, the value, the options, and a metric's value
+# for this batch alone.
+Logs = dict[tuple[str, int], dict[str, Any]]
 
 
 class HeldLogs:
     """Stands in for a module's `log`, and adds each call to `entries`."""
 
     def __init__(self, module: Any) -> None:
-        self.entries: list[Entry] = []
+        self.entries: Logs = {}
         self._module, self._option_names = module, list(inspect.signature(module.log).parameters)[2:]
 
     def __call__(self, name: str, value: Any, *args: Any, **options: Any) -> None:
         options.update(zip(self._option_names, args, strict=False))
-        if isinstance(value, Tensor) and not options.get("enable_graph"):
-            value = value.detach()
-        self.entries.append(Entry(self._module._current_fx_name, name, value, options))
+        hook = self._module._current_fx_name
+        entry = {"hook": hook, "value": value.detach() if isinstance(value, Tensor) else value, "options": options}
+        is_per_step = hook == "training_step" if options.get("on_step") is None else options["on_step"]
+        if isinstance(value, nn.Module) and is_per_step:  # a torchmetrics object adds up its own totals, but not this
+            entry["step value"] = getattr(value, "_forward_cache", None)
+        self.entries[name, Counter(key[0] for key in self.entries)[name]] = entry
 
-    def release(self, entries: list[Entry]) -> None:
-        self.entries = []
-        for hook_name, name, value, options in entries:
-            with patched(self._module, "_current_fx_name", hook_name):
-                self._module.log(name, value, **options)
+    def take(self) -> Logs:
+        entries, self.entries = self.entries, {}
+        return entries
 
-
-def merge(logs: list[list[Entry]], rows: list[int], shares: list[float]) -> list[Entry]:
-    """The calls that the whole batch would have made, from those of its micro-batches."""
-    calls: dict[tuple[str, int], dict[int, Entry]] = defaultdict(dict)
-    for index, entries in enumerate(logs):
-        seen: Counter[str] = Counter()
-        for entry in entries:
-            seen[entry.name] += 1
-            calls[entry.name, seen[entry.name]][index] = entry
-    merged = []
-    for by_index in calls.values():
-        entries = list(by_index.values())
-        value, options = _merged(entries, [rows[i] for i in by_index], [shares[i] for i in by_index])
-        merged.append(Entry(entries[-1].hook_name, entries[-1].name, value, options))
-    return merged
-
-
-def _merged(entries: list[Entry], rows: list[int], weights: list[float]) -> tuple[Any, dict[str, Any]]:
-    values, options = [entry.value for entry in entries], dict(entries[-1].options)
-    counts: list[Any] = [entry.options.get("batch_size") for entry in entries]
-    if None not in counts and (counts == rows or len(set(counts)) > 1):  # otherwise a constant, for the whole batch
-        options["batch_size"] = sum(counts)
-        weights = weights if counts == rows else counts
-    if isinstance(values[0], nn.Module):  # a torchmetrics object, which has added up the micro-batches itself
-        return values[0], options
-    reduction = options.get("reduce_fx", "mean")
-    reduction = (reduction if isinstance(reduction, str) else reduction.__name__).lower()
-    if reduction in ("sum", "max", "min"):
-        return getattr(torch, reduction)(torch.stack([torch.as_tensor(value) for value in values])), options
-    if not any(weights):
-        return values[0], options
-    terms = (value * weight for value, weight in zip(values, weights, strict=True) if weight)
-    return sum(terms) / sum(weights), options
+    def release(self, entries: Logs) -> None:
+        for (name, _), entry in entries.items():
+            if "step value" in entry:
+                entry["value"]._forward_cache = entry["step value"]
+            with patched(self._module, "_current_fx_name", entry["hook"]):
+                self._module.log(name, entry["value"], **entry["options"])

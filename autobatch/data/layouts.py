@@ -1,0 +1,132 @@
+"""The ways in which a step's arguments might hold rows. The analysis finds out which one is right."""
+
+from __future__ import annotations
+
+from collections import defaultdict
+from collections.abc import Iterator
+from dataclasses import dataclass
+from itertools import islice, product
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from autobatch.data import containers
+from autobatch.data.structure import Path, children, is_array, is_sequence, node_at, rebuild
+
+_MOST_FIELDS = 16  # a longer list holds samples
+_MOST_COMBINATIONS = 256
+# Which paths have rows, and on which axis.
+Axes = dict[Path, int]
+
+
+@dataclass(frozen=True)
+class Layout:
+    """Where the rows are in `(batch, args, kwargs)`."""
+
+    axes: Axes
+
+    def rows(self, inputs: Any) -> int | None:
+        """None if these inputs do not have this layout."""
+        try:
+            counts = {_lengths(node_at(inputs, path))[axis] for path, axis in self.axes.items()}
+        except (LookupError, TypeError):
+            return None
+        return counts.pop() if len(counts) == 1 else None
+
+    def take(self, node: Any, rows: slice | list[int], path: Path = ()) -> Any:
+        """The inputs with only these rows. A slice of a tensor is a view."""
+        if (axis := self.axes.get(path)) is not None:
+            if is_array(node):
+                return node[(*[slice(None)] * axis, rows)]
+            if is_sequence(node):
+                return type(node)(node[rows] if isinstance(rows, slice) else [node[row] for row in rows])
+            return containers.take_rows(node, rows)
+        if not any(each[: len(path)] == path for each in self.axes) or (entries := children(node)) is None:
+            return node
+        return rebuild(node, {key: self.take(child, rows, (*path, key)) for key, child in entries.items()})
+
+
+def candidates(inputs: Any) -> Iterator[Layout]:
+    """The likeliest first: the length that most entries of the batch begin with, taken wherever it occurs."""
+    scores: dict[int, float] = defaultdict(float)
+    for node in _nodes(inputs[0]):
+        weight = 1 if is_array(node) else 0.5 if len(_lengths(node)) and _lengths(node)[0] <= _MOST_FIELDS else 1
+        for axis, length in enumerate(_lengths(node)[:3]):
+            scores[length] += weight / 4**axis
+    by_length = [_layouts(inputs, rows) for rows in sorted(scores, key=lambda rows: -scores[rows]) if rows > 1]
+    for rank in range(max(map(len, by_length), default=0) + len(by_length)):  # in turn, so that no length is starved
+        for index, layouts in enumerate(by_length[: rank + 1]):
+            yield from layouts[rank - index : rank - index + 1]
+
+
+def likeliest_rows(batch: Any) -> int | None:
+    """A quick guess, for display: the length of the first array, or of the list that holds samples."""
+    if type(batch) is Tensor:
+        return len(batch) if batch.ndim else None
+    is_fields = type(batch) in (tuple, dict) or not is_sequence(batch) or (len(batch) == 2 and is_array(batch[0]))
+    if is_fields and (entries := children(batch)) is not None:
+        return next(filter(None, map(likeliest_rows, entries.values())), None)
+    return next(iter(_lengths(batch)), None) or (likeliest_rows(tuple(batch)) if is_sequence(batch) else None)
+
+
+def structure_of(node: Any) -> object:
+    """What two batches have in common if the same layouts apply to both."""
+    if is_array(node):
+        return node.ndim, str(node.dtype)
+    if is_sequence(node) and _is_uniform(node):
+        return list, structure_of(node[0])
+    if (entries := children(node)) is None:
+        return type(node)
+    return tuple((key, structure_of(child)) for key, child in entries.items())
+
+
+def _layouts(inputs: Any, rows: int) -> list[Layout]:
+    options = _combined([_options(inputs[0], rows, (0,)), *_options_of_fields(inputs[1:], rows)])
+    return [Layout(axes) for axes in options if any(path[0] == 0 for path in axes)]
+
+
+def _options_of_fields(others: Any, rows: int) -> list[list[Axes]]:
+    args, kwargs = others
+    given = [((1, index), value) for index, value in enumerate(args)] + [((2, key), kwargs[key]) for key in kwargs]
+    return [_options(value, rows, path) for path, value in given]
+
+
+def _options(node: Any, rows: int, path: Path) -> list[Axes]:
+    whole: list[Axes] = [{path: axis} for axis, length in enumerate(_lengths(node)) if length == rows]
+    entries = None if is_sequence(node) and len(node) > _MOST_FIELDS else children(node)
+    if not entries:
+        return [*whole, {}]
+    fields = _combined([_options(child, rows, (*path, key)) for key, child in entries.items()])
+    # A pair of a default collate function has two rows too, when the batch has.
+    return fields[:1] + whole + fields[1:] if len(fields[0]) == len(entries) == 2 else whole + fields
+
+
+def _combined(options: list[list[Axes]]) -> list[Axes]:
+    """Each choice of one option for every entry. Those that treat the entries alike come first."""
+    alike = [tuple(min(rank, max(len(each) - 2, 0)) for each in options) for rank in range(3)]
+    others = sorted(islice(product(*(range(len(each)) for each in options)), _MOST_COMBINATIONS), key=sum)
+    choices = dict.fromkeys([*alike, *others])
+    return [{k: v for each, i in zip(options, choice, strict=True) for k, v in each[i].items()} for choice in choices]
+
+
+def _lengths(node: Any) -> tuple[int, ...]:
+    """The lengths of the axes along which this entry could be split."""
+    if is_array(node):
+        is_dense = not isinstance(node, Tensor) or (node.layout == torch.strided and not node.is_nested)
+        return tuple(node.shape) if is_dense else ()
+    if is_sequence(node):
+        return (len(node),) if _is_uniform(node) else ()
+    return () if (rows := containers.rows_in(node)) is None else (rows,)
+
+
+def _is_uniform(items: Any) -> bool:
+    kinds = {(type(each), getattr(each, "ndim", 0), str(getattr(each, "dtype", ""))) for each in items[:_MOST_FIELDS]}
+    return len({kind for kind in kinds if kind[0] not in (type(None), int)}) <= 1 and len(items) > 0
+
+
+def _nodes(node: Any) -> Iterator[Any]:
+    yield node
+    entries = {} if is_sequence(node) and len(node) > _MOST_FIELDS else children(node) or {}
+    for child in entries.values():
+        yield from _nodes(child)

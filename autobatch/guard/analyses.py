@@ -1,0 +1,75 @@
+"""When a step is analysed: once for each form of batch, and again only when there is a reason to."""
+
+from __future__ import annotations
+
+from contextlib import closing
+from dataclasses import dataclass
+
+from autobatch.data.layouts import structure_of
+from autobatch.data.micro_batches import Batch
+from autobatch.distributed.coordinator import Coordinator
+from autobatch.guard.saving import StateSaver
+from autobatch.recovery.attempt import retry_once
+from autobatch.recovery.compilation import uncompiled
+from autobatch.step.base import Step
+from autobatch.strategies.analysis.analyse import Analysis, analyse
+
+_FORMS_KEPT = 64
+# A step that did not add up may come to, as when BatchNorm is frozen. It is looked at again after so many batches.
+_FIRST_EXPIRY = 128
+
+
+@dataclass
+class _Entry:
+    """An analysis, and for how many more batches a negative one stands."""
+
+    analysis: Analysis
+    lifetime: int
+    uses: int = 0
+
+
+class Analyses:
+    """The analyses of one step."""
+
+    def __init__(self, step: Step, saver: StateSaver) -> None:
+        self._step, self._saver = step, saver
+        self._entries: dict[object, _Entry] = {}
+        self._modules_key: object = None
+        self.unrestored: list[str] = []  # what the step changes, and a failed attempt does not put back
+        self._count = 0
+
+    def known(self, batch: Batch) -> Analysis | None:
+        """The analysis that holds for this batch, if there is one."""
+        if not self._entries:
+            return None
+        if self._modules_key != self._saver.modules_key:
+            self._entries.clear()
+        if (entry := self._entries.get(structure_of(batch.inputs))) is None:
+            return None
+        entry.uses += 1
+        layout, is_expired = entry.analysis.layout, entry.analysis.reason is not None and entry.uses > entry.lifetime
+        return None if is_expired or (layout is not None and layout.rows(batch.inputs) is None) else entry.analysis
+
+    def make(self, batch: Batch, coordinator: Coordinator) -> Analysis:
+        """Analyse on this rank alone. The model is reset, and everything else is left as it was."""
+        self._count += 1
+        with closing(self._saver.save(batch, on_device=False)) as state:
+            try:
+                state.free_gradients()
+                state.model.reset()
+                with coordinator.local_collectives(), uncompiled():
+                    analysis = analyse(self._step, batch.with_layout(None), state, first_row=self._count - 1)
+                unrestored = [name for name, is_result in state.variables.changes() if not is_result]
+            finally:
+                retry_once(lambda: state.restore(with_gradients=True, all_variables=True), state.model.memory.release)
+        self.unrestored = self.unrestored or unrestored
+        if analysis.layout is not None or batch.splitter.split is not None:
+            earlier = self._entries.pop(form := structure_of(batch.inputs), None)
+            if len(self._entries) >= _FORMS_KEPT:
+                del self._entries[next(iter(self._entries))]
+            is_expiry = earlier is not None and earlier.uses > earlier.lifetime
+            first = 1 if analysis.is_out_of_memory else _FIRST_EXPIRY  # other batches may have shorter rows
+            lifetime = max(2 * earlier.lifetime, first) if earlier and is_expiry else first
+            self._entries[form] = _Entry(analysis, lifetime)
+            self._modules_key = self._saver.modules_key
+        return analysis

@@ -1,0 +1,67 @@
+"""What the guard tells the user when a result may differ from the whole batch's, or when nothing fits."""
+
+from __future__ import annotations
+
+import logging
+
+from autobatch.errors import NothingFitsError
+from autobatch.guard.planner import Progress
+from autobatch.report import Report
+
+logger = logging.getLogger("autobatch")
+_CURE = (
+    "To keep the result exact, use a smaller batch (autobatch.find_batch_size finds it) or more memory, or change that "
+    "part of the step. exact=True raises instead."
+)
+
+
+def warn_of_inexact(progress: Progress, rows: int, count: int, *, is_custom: bool) -> None:
+    """For the first inexact step, the tenth, the hundredth and so on."""
+    if str(count).rstrip("0") != "1":
+        return
+    if is_custom:
+        effect = "custom_step now runs on micro-batches, so there are more updates, each from fewer samples"
+        cure = "train_step would keep the whole batch's update."
+    else:
+        effect = f"the result may differ from the whole batch's, because {progress.reason or 'it does on another rank'}"
+        cure = f"{_CURE} If you know the split to be right, say so with weight=."
+    text = "Inexact step %d: no exact strategy fits, so the batch is split into micro-batches of %d, and %s. %s"
+    logger.warning(text, count, rows, effect, cure)
+
+
+def warn_of_contradiction(reason: str) -> None:
+    logger.warning(
+        "The batch is split as weight= or split= says, but the result may be inexact, because %s. Leave them out, and "
+        "autobatch finds an exact strategy. stats.inexact_steps counts these steps.",
+        reason,
+    )
+
+
+def warn_of_side_effect(name: str) -> None:
+    logger.warning(
+        "The step changes `%s`, which belongs to no module. That happens again in each attempt and in each micro-batch. "
+        "To have it happen once, keep it on the model.",
+        name,
+    )
+
+
+def nothing_fits(progress: Progress, device: str, *, is_exact: bool) -> NothingFitsError:
+    batch, trials = progress.batch, progress.trials
+    cause = f"It raised: {trials[-1].error}" if trials else "It is forecast to need more than memory_limit."
+    if is_exact and progress.reason and batch.rows > 1:
+        finding = f"No exact strategy fits this batch's {batch.rows} rows, and a split would be inexact, because {progress.reason}."
+        advice = "Use a smaller batch, or pass exact=False to split it all the same"
+    else:
+        rows = trials[-1].batch_size if trials else min(batch.min_rows, batch.rows)
+        finding = (
+            f"Not even a micro-batch of {rows} of this batch's {batch.rows_for_display() or batch.rows} rows fits."
+        )
+        advice = (
+            "Shorten the samples or lower min_micro_batch_size"
+            if batch.layout or batch.splitter.split or batch.rows_for_display() == 1
+            else "Say how to split the batch with split="
+        )
+    return NothingFitsError(
+        f'{finding} {cause}\nNothing was updated from it. {advice}, or pass on_unfit="skip".',
+        Report(batch_size=0, limited_by="out_of_memory", trials=trials, device=device),
+    )

@@ -1,0 +1,291 @@
+"""Choosing each attempt's plan, together with the other ranks."""
+
+from __future__ import annotations
+
+import logging
+from collections.abc import Callable
+from dataclasses import dataclass, field, replace
+from typing import NamedTuple
+
+from torch.utils.checkpoint import CheckpointError
+
+from autobatch.data.micro_batches import Batch
+from autobatch.distributed.coordinator import Coordinator
+from autobatch.guard.analyses import Analyses
+from autobatch.guard.policy import MicroBatchPolicy
+from autobatch.guard.saving import StateSaver
+from autobatch.guard.sizing import Forecasts
+from autobatch.recovery.compilation import CompilationWatch
+from autobatch.recovery.failure import Failure
+from autobatch.recovery.oom import Cause
+from autobatch.report import Trial
+from autobatch.settings import GuardSettings
+from autobatch.step.base import Step
+from autobatch.strategies.analysis.analyse import Analysis
+from autobatch.strategies.errors import CannotRecompute, NeedsCountsFirst, StaleAnalysis
+from autobatch.strategies.plan import STAGES, WHOLE, Plan, plans_for
+
+logger = logging.getLogger("autobatch")
+_MOST_ANALYSES = 3  # for one batch
+_LONGEST_PAUSE = 1024
+_ALL_ROWS = 2**62
+
+
+@dataclass
+class Progress:
+    """One batch on its way to a plan that fits."""
+
+    batch: Batch
+    analysis: Analysis | None = None
+    analyses_made: int = 0
+    refusal: str | None = None  # why gradient accumulation turned out not to be exact for this batch
+    failed: tuple[int, int] | None = None  # the stage and the rows of the last plan that ran out of memory
+    again: Plan | None = None  # the plan to repeat
+    is_last_chance: bool = False
+    is_unfit: bool = False
+    is_retry: bool = False
+    needs_reset: bool = False  # DDP's reducers must be rebuilt on all ranks or on none
+    trials: list[Trial] = field(default_factory=list)
+    cause: str | None = None  # of the last failure, until it has been logged
+
+    @property
+    def reason(self) -> str | None:
+        """Why micro-batches may give another result than the whole batch."""
+        return self.analysis.reason.text if self.analysis and self.analysis.reason else self.refusal
+
+
+class Order(NamedTuple):
+    """What all ranks do in the next attempt."""
+
+    plan: Plan
+    micro_batches: int = 1
+    is_skipped: bool = False
+    needs_reset: bool = False
+    counts_first: bool = False
+
+
+class Planner:
+    """Turns the policy's limits, the analysis and a batch's failures into orders."""
+
+    def __init__(
+        self, step: Step, settings: GuardSettings, saver: StateSaver, policy: MicroBatchPolicy, *, is_split_given: bool
+    ) -> None:
+        self._step, self._settings, self._saver, self._policy = step, settings, saver, policy
+        self.analyses, self._start = Analyses(step, saver), settings.micro_batch_size
+        self.is_users_word = step.is_atomic and (step.has_weight or step.join is not None or is_split_given)
+        memory, limit = step.model.memory, settings.memory_limit
+        is_forecast = limit is not None and memory.device.type == "cpu"
+        self._forecasts = Forecasts(step, limit.in_bytes(memory.total_bytes())) if limit and is_forecast else None
+        self.may_any_rank_split, self._counts_first = True, False
+        self._refusal, self._pause, self._next_pause = "", 0, 0  # accumulation pauses after it was refused
+
+    def agree(self, progress: Progress, part: Batch, coordinator: Coordinator) -> tuple[Order, Callable[[], None]]:
+        """The next order, and a function to call after the attempt. While no rank has had to split, none waits."""
+        while True:
+            is_waiting = self.may_any_rank_split or progress.is_retry or coordinator.world_size == 1
+            plan = self._choose(progress, coordinator) if is_waiting else WHOLE
+            count = len(part.sizes(plan.micro_batch_size)) if plan.micro_batch_size else 1
+            accumulates, cannot = count > 1 and plan.is_exact, progress.analysis and not self._may_accumulate(progress)
+            result = coordinator.begin(
+                self._policy.is_limited or self._forecasts is not None,
+                STAGES.index(plan.stage),
+                count,
+                plan != WHOLE,
+                progress.analysis is None,
+                accumulates,
+                bool(cannot and progress.batch.rows > 1),
+                progress.is_unfit,
+                progress.needs_reset,
+                self._counts_first,
+            )
+
+            def finish(result: Callable[[], list[int]] = result) -> None:
+                self.may_any_rank_split = bool(result()[0])
+
+            if not is_waiting:
+                return Order(WHOLE), finish
+            _, stage, count, is_split, is_unanalysed, accumulates, cannot, is_skipped, needs_reset, counts_first = (
+                result()
+            )
+            if is_split and is_unanalysed and not is_skipped:
+                coordinator.cancel()
+                self._analysis(progress, coordinator)
+            elif accumulates and cannot and not is_skipped:
+                coordinator.cancel()
+                self._refuse(progress, progress.reason or "it is not exact on another rank")
+            else:
+                break
+        progress.needs_reset = False
+        if stage != STAGES.index(plan.stage):
+            own = [each for each in self._plans(progress) if each.stage == STAGES[stage]]
+            plan = replace(own[0] if own else plan, stage=STAGES[stage], micro_batch_size=plan.micro_batch_size)
+        if count > 1:
+            plan = replace(plan, micro_batch_size=part.agreed_sizes(plan.micro_batch_size, count)[0])
+        is_several = coordinator.world_size > 1
+        return Order(plan, count, bool(is_skipped), bool(needs_reset and is_several), bool(counts_first)), finish
+
+    def _choose(self, progress: Progress, coordinator: Coordinator) -> Plan:
+        policy = self._policy
+        if progress.again is not None:
+            return progress.again
+        is_whole_in_question = progress.failed is None and self._forecasts is None
+        if is_whole_in_question and policy.allows_whole(progress.batch) and not self._start:
+            return WHOLE
+        self._analysis(progress, coordinator)
+        batch, plans = progress.batch, self._plans(progress)
+        if self._start and batch.rows > 1:
+            policy.start_from(batch, self._start)
+        self._start = None
+        left = [plan for plan in plans if progress.failed is None or _position(plan, batch) > _after(progress.failed)]
+        if self._forecasts is not None and progress.analysis is not None:
+            left, was_reset = self._forecasts.fitting(left, batch, progress.analysis, coordinator)
+            progress.needs_reset |= was_reset
+        plan = policy.choose(left, batch)
+        if plan is None and progress.failed is not None and not progress.is_last_chance:
+            plan, progress.is_last_chance = plans[-1], True  # a transient shortage needs no more
+            logger.warning(
+                "Ran out of memory at the smallest micro-batch size, %d; trying %d again. %s",
+                progress.failed[1],
+                plan.rows_at_once(batch),
+                progress.cause,
+            )
+        elif plan is not None and progress.cause is not None:
+            _log_change(plan, batch, progress)
+        progress.is_unfit, progress.cause = plan is None, None
+        return plan or WHOLE
+
+    def _analysis(self, progress: Progress, coordinator: Coordinator) -> None:
+        if progress.analysis is not None:
+            return
+        analysis = None if progress.analyses_made else self.analyses.known(progress.batch)
+        if analysis is None:
+            analysis, progress.needs_reset = self.analyses.make(progress.batch, coordinator), True
+            progress.analyses_made += 1
+        if self._pause and progress.refusal is None:
+            self._pause, progress.refusal = self._pause - 1, self._refusal
+        progress.analysis = analysis
+        progress.batch.use_layout(analysis.layout, analysis.min_rows)
+
+    def _may_accumulate(self, progress: Progress) -> bool:
+        return self.is_users_word or progress.reason is None
+
+    def _plans(self, progress: Progress) -> list[Plan]:
+        if progress.analysis is None:
+            return [WHOLE]
+        models, options = self._saver.inventory().outermost_modules(), {"may_be_inexact": not self._settings.exact}
+        return plans_for(
+            self._step,
+            progress.batch,
+            progress.analysis,
+            models,
+            may_accumulate=self._may_accumulate(progress),
+            **options,
+        )
+
+    def record_failure(
+        self,
+        progress: Progress,
+        order: Order,
+        rows: int | None,
+        failure: Failure,
+        compilation: CompilationWatch,
+        *,
+        has_copies: bool,
+    ) -> None:
+        """`rows` ran at once, or None for the whole batch. `has_copies` says that saved state took device memory."""
+        plan, batch, policy = order.plan, progress.batch, self._policy
+        progress.is_retry, progress.again = True, None
+        if not failure.is_own:
+            policy.stats.recoveries += 1
+            logger.info("Another rank could not finish the attempt, so this one redoes the batch too.")
+        elif failure.cause in (Cause.OTHER, Cause.TOO_SMALL):
+            self._record_refusal(progress, plan, failure)
+        else:
+            policy.stats.recoveries += 1
+            shown = rows or batch.rows_for_display() or 1
+            progress.trials.append(
+                Trial(batch_size=shown, fits=False, peak_bytes=None, seconds=0, error=failure.message)
+            )
+            cause = f"{failure.message.splitlines()[0][:300]} {compilation.describe()}"
+            if (failure.is_fragmentation or compilation.has_compiled) and policy.may_try_again(plan):
+                progress.again = plan
+                logger.warning(
+                    "Ran out of memory at micro-batch size %d, perhaps only once; trying %d again. %s",
+                    shown,
+                    shown,
+                    cause,
+                )
+            elif has_copies and progress.analysis and self._is_end_of_cheap_plans(progress, plan):
+                logger.warning(
+                    "Moving the copy of earlier gradients off the device to make room. Steps will be slower."
+                )
+                self._saver.on_device, progress.again = False, plan
+            else:
+                self._record_shortage(progress, plan.stage, rows, cause)
+
+    def _is_end_of_cheap_plans(self, progress: Progress, plan: Plan) -> bool:
+        """Whether the next plan would recompute rows that are already as few as can be, or would be inexact."""
+        later = [
+            each for each in self._plans(progress) if _position(each, progress.batch) > _position(plan, progress.batch)
+        ]
+        return not later or (
+            later[0].stage != plan.stage and (plan.micro_batch_size is not None or not later[0].is_exact)
+        )
+
+    def _record_shortage(self, progress: Progress, stage: str, rows: int | None, cause: str) -> None:
+        is_first = progress.failed is None or progress.failed[0] != STAGES.index(stage)
+        self._policy.record_failure(stage, rows or progress.batch.rows, progress.batch, is_first_in_stage=is_first)
+        progress.failed, progress.cause = (STAGES.index(stage), rows or _ALL_ROWS), cause
+
+    def _record_refusal(self, progress: Progress, plan: Plan, failure: Failure) -> None:
+        """A strategy has found that it does not suit the batch."""
+        kind = failure.error_type
+        if issubclass(kind, NeedsCountsFirst) and not self._counts_first:
+            self._counts_first, progress.again = True, plan
+        elif issubclass(kind, StaleAnalysis) and progress.analyses_made < _MOST_ANALYSES:
+            progress.analysis, progress.analyses_made = None, progress.analyses_made or 1
+        elif plan.micro_batch_size and plan.is_exact and not is_from_recomputing(kind, failure.message):
+            self._refuse(progress, failure.message.splitlines()[0][:300])
+            self._refusal, self._pause = progress.refusal or "", self._next_pause
+            self._next_pause = min(2 * self._next_pause + 1, _LONGEST_PAUSE)
+        else:
+            smallest = [each for each in self._plans(progress) if each.stage == plan.stage][-1:] or [plan]
+            progress.trials.append(
+                Trial(batch_size=progress.batch.rows, fits=False, peak_bytes=None, seconds=0, error=failure.message)
+            )
+            cause = f"The strategy {plan.strategy} does not suit this step: {failure.message.splitlines()[0][:300]}"
+            self._record_shortage(progress, plan.stage, smallest[0].rows_at_once(progress.batch), cause)
+            progress.is_last_chance = True
+
+    def _refuse(self, progress: Progress, reason: str) -> None:
+        logger.info("Gradient accumulation would not be exact for this batch, because %s.", reason)
+        progress.refusal, progress.again = reason, None
+        progress.failed = progress.failed and (0, _ALL_ROWS)
+
+    def record_success(self, order: Order) -> None:
+        if order.micro_batches > 1 and order.plan.is_exact:
+            self._next_pause = 0
+
+
+def is_from_recomputing(kind: type[BaseException], message: str) -> bool:
+    return issubclass(kind, CannotRecompute | CheckpointError) or "modified by an inplace operation" in message
+
+
+def _position(plan: Plan, batch: Batch) -> tuple[int, int]:
+    """Plans come in the order of this."""
+    return STAGES.index(plan.stage), -(_ALL_ROWS if plan == WHOLE else plan.rows_at_once(batch))
+
+
+def _after(failed: tuple[int, int]) -> tuple[int, int]:
+    return failed[0], -failed[1]
+
+
+def _log_change(plan: Plan, batch: Batch, progress: Progress) -> None:
+    stage, rows = progress.failed or (0, 0)
+    if plan.micro_batch_size and (STAGES[stage] == plan.stage or not plan.checkpoints):
+        before = min(rows, batch.rows) if STAGES[stage] == plan.stage else batch.rows
+        text = "Ran out of memory; the micro-batch size shrinks from %d to %d. %s"
+        logger.warning(text, before, plan.rows_at_once(batch), progress.cause)
+    else:
+        how = f", {plan.chunk_size} rows at a time" if plan.chunk_size else ""
+        logger.warning("Ran out of memory; trying the strategy %s%s. %s", plan.strategy, how, progress.cause)

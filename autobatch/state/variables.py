@@ -1,0 +1,99 @@
+"""Results that a function keeps outside any module: in variables, lists and objects that it refers to."""
+
+from __future__ import annotations
+
+import operator
+import types
+from collections import deque
+from collections.abc import Iterable, Iterator
+from itertools import islice
+from typing import Any
+
+from torch import Tensor, nn
+from torch.optim import Optimizer
+
+from autobatch.data.structure import is_array, leaves
+from autobatch.state.reachable import MOST_ITEMS, variables_of
+
+_ABSENT = object()
+
+
+class SavedVariables:
+    """Shallow copies of the containers, objects and functions' variables among `things`.
+
+    `owner` is the instance whose method the step is. All that it holds counts as a result.
+    """
+
+    def __init__(self, things: Iterable[Any], owner: object = None) -> None:
+        self._owner = owner
+        self._lists: list[tuple[Any, int, Any]] = []
+        self._tables: list[tuple[Any, dict[Any, Any]]] = []
+        self._functions: list[tuple[types.FunctionType, dict[str, Any]]] = []
+        for thing in things:
+            if type(thing) in (list, deque):
+                self._lists.append((thing, len(thing), list(thing) if len(thing) <= MOST_ITEMS else None))
+            elif type(thing) is types.FunctionType:
+                self._functions.append((thing, variables_of(thing)))
+            elif isinstance(thing, dict) or not isinstance(thing, (Tensor, nn.Module, Optimizer, types.MethodType)):
+                table = thing if isinstance(thing, dict) else getattr(thing, "__dict__", None)
+                if isinstance(table, dict) and len(table) <= MOST_ITEMS:
+                    self._tables.append((table, dict(table)))
+
+    def changes(self) -> list[tuple[str, bool]]:
+        """For each change: a name for what was changed, and whether it now holds a result."""
+        return [(self._name_of(holder, key), self._is_result(holder, new)) for holder, key, _, new in self._changes()]
+
+    def restore(self, *, only_results: bool) -> None:
+        """Whole numbers and flags may count the attempts themselves, so `only_results` leaves them."""
+        for holder, key, old, new in list(self._changes()):
+            if only_results and not self._is_result(holder, new):
+                continue
+            if isinstance(holder, types.FunctionType):
+                _assign(holder, key, old)
+            elif isinstance(holder, dict):
+                holder.pop(key) if old is _ABSENT else operator.setitem(holder, key, old)
+            else:
+                kept = list(holder)[:key] if old is None else old
+                holder.clear()
+                holder.extend(kept)
+
+    def _changes(self) -> Iterator[tuple[Any, Any, Any, Any]]:
+        for items, length, saved in self._lists:
+            known = set(map(id, saved or ()))
+            new = list(items)[length:] if saved is None else [each for each in items if id(each) not in known]
+            if new or len(items) != length:
+                yield items, length, saved, new
+        pairs = [(table, table, saved) for table, saved in self._tables]
+        for holder, now, saved in pairs + [(each, variables_of(each), saved) for each, saved in self._functions]:
+            for key, value in list(now.items()):
+                if value is not (old := saved.get(key, _ABSENT)):
+                    yield holder, key, old, value
+
+    def _is_result(self, holder: Any, value: Any) -> bool:
+        """Whether the value is or holds a tensor, an array or a float, or is kept by the owner."""
+        if _holds(getattr(self._owner, "__dict__", None), holder, 3):
+            return True
+        found = (leaf[0] if type(leaf) is list else leaf for _, leaf in leaves(value))
+        return any(is_array(leaf) or isinstance(leaf, float) for leaf in found)
+
+    def _name_of(self, holder: Any, key: Any) -> str:
+        tables = [saved for _, saved in (*self._functions, *self._tables)]
+        name = next((str(name) for table in tables for name, value in table.items() if value is holder), None)
+        return name or (str(key) if isinstance(key, str) else f"a {type(holder).__name__}")
+
+
+def _holds(container: Any, wanted: Any, depth: int) -> bool:
+    if container is wanted or not depth or not isinstance(container, dict | list):
+        return container is wanted
+    items = islice(container.values() if isinstance(container, dict) else container, MOST_ITEMS)
+    return any(_holds(each, wanted, depth - 1) for each in items)
+
+
+def _assign(function: types.FunctionType, name: str, value: Any) -> None:
+    cells = dict(zip(function.__code__.co_freevars, function.__closure__ or (), strict=True))
+    if name not in cells:
+        function.__globals__.pop(name) if value is _ABSENT else function.__globals__.update({name: value})
+    elif value is _ABSENT:
+        del cells[name].cell_contents
+    else:
+        cells[name].cell_contents = value

@@ -1,0 +1,293 @@
+"""The analysis from start to finish: find the rows, follow them, and check the result on different rows."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable
+from dataclasses import dataclass, field, replace
+from functools import cache
+from itertools import islice
+
+import torch
+from torch import nn
+from torch.nn.utils.rnn import PackedSequence
+
+from autobatch.data import layouts
+from autobatch.data.costliest import cost_of, extents_of
+from autobatch.data.micro_batches import Batch
+from autobatch.data.structure import leaves
+from autobatch.state.saved import SavedState
+from autobatch.step.base import Step
+from autobatch.strategies.analysis.checks import compare_with_parts
+from autobatch.strategies.analysis.chunkable import Chunking, Signature, bytes_outside, find_chunkable
+from autobatch.strategies.analysis.dataflow import Dataflow
+from autobatch.strategies.analysis.outputs import OutputReader
+from autobatch.strategies.analysis.pair import Sizes
+from autobatch.strategies.analysis.runs import Run, Runner
+from autobatch.strategies.analysis.values import Denominator, Kind, Reading, Reason
+from autobatch.strategies.joining import Rule
+from autobatch.strategies.observer import Expected, places_of
+from autobatch.torch_internals import gradient_hooks_of
+
+_MOST_LAYOUTS, _MOST_OPERATORS = 64, 5000  # of which further layouts are tried
+_MOST_ROWS_TRIED, _MOST_ROWS_MEASURED = 4, 256
+
+
+@dataclass
+class Analysis:
+    """What is known about a step. If there is no `reason`, gradient accumulation gives the whole batch's result."""
+
+    layout: layouts.Layout | None
+    reason: Reason | None
+    loss: Rule = field(default_factory=lambda: Rule("guess"))
+    output: Rule = field(default_factory=lambda: Rule("guess"))
+    expected: Expected | None = None
+    chunkable: Callable[[], dict[nn.Module, dict[Signature, Chunking]]] = dict
+    bytes_outside_chunks: Callable[[int], float] = float
+    min_rows: int = 1
+    runs_eagerly: bool = False  # because a denominator or a branch would be hidden in compiled code
+    has_finished: bool = False  # whether the step ran to its end on a few rows of this layout
+    is_out_of_memory: bool = False
+    changes_state: bool = False
+    operators: int = 0
+
+
+def analyse(step: Step, batch: Batch, state: SavedState, *, first_row: int = 0) -> Analysis:
+    """Try the likeliest layouts until one is seen to be right. The caller restores `state` afterwards."""
+    if batch.splitter.split is not None:
+        return _analyse_layout(step, batch, state, first_row)
+    tried: list[Analysis] = []
+    for layout in islice(layouts.candidates(batch.inputs), _MOST_LAYOUTS):
+        # Leaving an entry whole cannot keep rows apart that were seen to meet, unless it is a table to look up in.
+        settled = (each for each in tried if each.has_finished and each.layout and not _is_about_indexing(each.reason))
+        if any(each.layout and layout.axes.items() <= each.layout.axes.items() for each in settled):
+            continue
+        tried.append(last := _analyse_layout(step, batch.with_layout(layout), state, first_row))
+        # The user's weights are for the rows that the batch seems to have.
+        is_final = last.is_out_of_memory or (last.has_finished and step.has_weight)
+        if last.reason is None or (is_final and not any(each.has_finished for each in tried[:-1])):
+            return last
+        is_hopeless = last.changes_state or (not step.is_atomic and last.chunkable())
+        if is_final or is_hopeless or sum(each.operators for each in tried) > _MOST_OPERATORS:
+            break
+        state.restore(all_variables=True)
+    # The likeliest layout may be right although so few rows raise an error, as pairs stacked in halves do.
+    finished = [each for each in tried if each.has_finished]
+    plausible = [*tried[:1], *finished] if step.is_atomic else tried
+    nothing = Analysis(None, Reason("the batch has no rows that could be split", False))
+    return next((each for each in plausible if each.chunkable()), (finished or tried or [nothing])[0])
+
+
+def _is_about_indexing(reason: Reason | None) -> bool:
+    return reason is not None and reason.text.startswith(("`index", "`gather", "`embedding"))
+
+
+def _analyse_layout(step: Step, batch: Batch, state: SavedState, first_row: int) -> Analysis:
+    if batch.rows < 2:
+        return Analysis(batch.layout, Reason("the batch has only one row", False))
+    runner, unit = Runner(step, state), batch.splitter.multiple_of
+    # With too little memory for three rows, only their shapes are worked out. A step may also refuse them itself.
+    for sizes, is_fake in (
+        (Sizes(2 * unit, 3 * unit), False),
+        (Sizes(2 * unit, 3 * unit), True),
+        (Sizes(unit, 2 * unit), False),
+    ):
+        if batch.splitter.split is not None and sizes.large > batch.rows:
+            continue
+        runs, row = _trace(runner, batch, sizes, is_fake, first_row)
+        if not any(run.is_out_of_memory or (is_fake and run.error) for run in runs):
+            break
+        state.restore(all_variables=True)
+        step.model.memory.release()
+    else:
+        return Analysis(
+            batch.layout,
+            Reason("there was no memory to see what the step does with two rows", False),
+            is_out_of_memory=True,
+        )
+    first, small, large = runs
+    stateful = [
+        id(module)
+        for run in runs
+        for module, found in run.changes.items()
+        if run is not first or any(r for _, r in found)
+    ]
+    chunkable = cache(lambda: find_chunkable(traces[0], traces[1], traces[2], sizes, stateful))
+    traces = [run.trace for run in runs]
+    if not (small.is_finished and large.is_finished):
+        error = small.error or large.error
+        reason = Reason(
+            f"on {sizes.small} or {sizes.large} rows it raised {error}" if error else "it makes its own updates", False
+        )
+        return Analysis(batch.layout, reason, chunkable=chunkable, has_finished=error is None)
+    analysis, reader = _read(small, large, batch, sizes)
+    analysis.chunkable, analysis.has_finished = chunkable, True
+    analysis.bytes_outside_chunks = lambda rows: bytes_outside(chunkable(), traces[1], traces[2], sizes, rows)
+    changes = _state_reasons(runs, state)
+    doubts, analysis.operators = [*changes, *reader.reasons], len(large.trace.ops)
+    if not _reaches_the_model(small, large):
+        return replace(
+            analysis, reason=Reason("what could be split does not reach the model", False), has_finished=False
+        )
+    analysis.changes_state = bool(changes)
+    if analysis.expected is not None:
+        first_time_only = places_of(first.trace.ops) - places_of(large.trace.ops)
+        analysis.expected = replace(analysis.expected, first_time_only=first_time_only)
+    # The user's word, and outputs that are one to a row, need only agree in value.
+    is_users = step.has_weight or step.join is not None or batch.splitter.split is not None
+    is_by_value = is_users or (large.loss is None and reader.is_per_row)
+    binding = [
+        *changes,
+        *(r for r in reader.reasons if not is_by_value or (r.is_certain and not is_users)),
+    ]
+    if binding or not step.is_atomic:
+        analysis.reason = min(
+            binding, key=lambda reason: not reason.is_certain, default=Reason("it makes its own updates")
+        )
+        return analysis
+    has_hooks = large.trace.has_gradient_hooks or any(gradient_hooks_of(each)[0] for each in state.parameters())
+    with_gradients = large.loss is not None and (large.has_custom_backward or has_hooks)
+    size, rules = max(unit, analysis.min_rows), (analysis.loss, analysis.output)
+    del runs, first, small, large
+    for rows in (
+        _rows_to_compare(batch, size, row, 2 if doubts else 1) if not is_fake or doubts or with_gradients else ()
+    ):
+        problem = compare_with_parts(
+            runner, step, rows, size, rules, with_gradients=with_gradients, must_run=bool(doubts)
+        )
+        if problem is not None:
+            analysis.reason = problem._replace(text=doubts[0].text) if doubts and problem.is_certain else problem
+            break
+    analysis.expected = None if doubts else analysis.expected
+    return analysis
+
+
+def _trace(runner: Runner, batch: Batch, sizes: Sizes, is_fake: bool, first_row: int) -> tuple[list[Run], int]:
+    """A first run, which may fill caches, and the two that are compared. Rows in which nothing counts are passed over."""
+    stride = max(batch.rows // _MOST_ROWS_TRIED, 1)
+    for row in [(first_row + stride * index) % batch.rows for index in range(min(_MOST_ROWS_TRIED, batch.rows))]:
+        first = runner.run(batch.copies_of(row, sizes.small), is_fake=is_fake)
+        is_empty = any(
+            0 in ref.shape for op in first.trace.ops if op.name in ("index", "masked_select") for ref in op.outputs
+        )
+        if first.is_out_of_memory:
+            return [first], row
+        if not is_empty and not (first.error or "").startswith("ZeroDivision"):
+            break
+    if first.error and not first.trace.ops:
+        return [first] * 3, row
+    return [first, *(runner.run(batch.copies_of(row, count), is_fake=is_fake) for count in sizes)], row
+
+
+def _read(small: Run, large: Run, batch: Batch, sizes: Sizes) -> tuple[Analysis, OutputReader]:
+    flow = Dataflow(small.trace, large.trace, sizes)
+    _mark_inputs(flow, small, large, batch)
+    misalignment = flow.follow(small.trace.ops, large.trace.ops)
+    reader = OutputReader(flow, misalignment)
+    analysis = Analysis(batch.layout, None, Rule("same"))
+    if large.loss_ref is not None:
+        analysis.loss = reader.rule_for(small.loss_ref, large.loss_ref)
+        if analysis.loss.how in ("max", "min"):
+            reader.reasons.append(Reason("the loss is the largest or smallest of the rows' losses"))
+        if analysis.loss.how not in ("mean", "sum", "same"):
+            analysis.loss = _likeliest_rule(small, large, sizes)
+    analysis.output = reader.rule_for(small.described_output, large.described_output)
+    denominators = analysis.loss.denominators | analysis.output.all_denominators()
+    explained = {each.counted.key for each in denominators}
+    for pair in flow.exports:  # Python may compare a count with anything, and a part's count is not the whole's
+        value, is_explained = pair.inputs[0].value, pair.large.key in explained or id(pair) in reader.returned_exports
+        if value.kind is Kind.SUM and not (value.denominators or is_explained or pair.inputs[0].ref.requires_grad):
+            if not isinstance(pair.large.result, bool):
+                reader.reasons.append(Reason(f"a count over the batch leaves torch at {pair.large.key[0]}", False))
+    reader.reasons += filter(None, (misalignment, flow.branch, flow.reappearing_export()))
+    ops = large.trace.ops
+    hidden = {op.key for op in ops if op.is_compiled}
+    needed = [each.divisor.key for each in denominators if not each.is_by_rows] + [
+        each.large.key for each in flow.exports
+    ]
+    analysis.runs_eagerly = not hidden.isdisjoint(needed)
+    skips = bool(hidden) and not analysis.runs_eagerly
+    analysis.expected = Expected(places_of(ops, skips_compiled_code=skips), frozenset(), flow.varying(), skips)
+    # A single row would lose its row axis, or have no variance.
+    analysis.min_rows = 1 + any(
+        (op.name == "squeeze" and "dim" not in op.arguments)
+        or ("batch_norm" in op.name and op.arguments.get("training"))
+        for op in ops
+    )
+    return analysis, reader
+
+
+def _reaches_the_model(small: Run, large: Run) -> bool:
+    """A split of nothing but, say, an unused mask is exact, and saves nothing."""
+    work = [
+        sum(
+            math.prod(ref.shape)
+            for op in run.trace.ops
+            if any(ref.requires_grad for _, ref in op.inputs())
+            for ref in op.outputs
+        )
+        for run in (small, large)
+    ]
+    return work[1] > work[0] or not work[1]
+
+
+def _mark_inputs(flow: Dataflow, small: Run, large: Run, batch: Batch) -> None:
+    whole = dict(leaves((batch.data, batch.args, batch.kwargs)))
+    for path, tensors in large.inputs.items():
+        if (row := batch.row_of_item(path)) is not None:
+            flow.row_of_item.update({ref.id: row for ref, _ in tensors})
+        for (small_ref, _), (ref, tensor) in zip(small.inputs.get(path, ()), tensors, strict=False):
+            if row is not None or (value := flow.rows_value(small_ref, ref)).kind is not Kind.ROWS:
+                continue
+            is_object = not isinstance(whole.get(path), torch.Tensor)
+            if isinstance(whole.get(path), PackedSequence) and tensor is tensors[0][1]:  # time step by time step
+                rows = range(flow.sizes.large)
+                value = replace(value, owners=tuple((row, 1) for row in rows) * (len(tensor) // len(rows)))
+            elif is_object and not tensor.is_floating_point():  # a batch of graphs numbers its nodes throughout
+                blocks = tensor.cpu().chunk(flow.sizes.large, value.axis)
+                value = replace(value, is_positional=not blocks[0].equal(blocks[-1]))
+            flow.values[ref.id] = replace(value, is_ragged=is_object)
+
+
+def _likeliest_rule(small: Run, large: Run, sizes: Sizes) -> Rule:
+    """How to weight a loss that is not known to add up, if it has to be split all the same."""
+    values = [float(run.loss) if type(run.loss) is torch.Tensor else 0.0 for run in (small, large)]
+    if values[0] and abs(values[1] / values[0] * sizes.small / sizes.large - 1) < 0.05:
+        return Rule("sum")
+    means = [op for op in large.trace.ops if op.name.startswith("nll_loss") and op.arguments.get("reduction") == 1]
+    readings = [Reading(op.key, "total weight") for op in means[:1]]
+    return Rule("mean", denominators=frozenset(Denominator(each, each) for each in readings))
+
+
+def _state_reasons(runs: list[Run], state: SavedState) -> list[Reason]:
+    names = [
+        name for run in runs for found in run.changes.values() for name, rows in found if rows or run is not runs[0]
+    ]
+    names += [name for name, is_result in state.variables.changes() if is_result]
+    reasons = [Reason(f"it changes {name}, which must happen once for each batch") for name in names]
+    for run in runs:
+        ops = [run.trace.ops[position] for position in run.trace.state_writes if position < len(run.trace.ops)]
+        for op in ops:
+            what = (
+                "takes statistics of the whole batch"
+                if "batch_norm" in op.name
+                else "changes a tensor that outlives the step"
+            )
+            reasons.append(Reason(f"`{op.name}` at {op.key[0]} {what}"))
+    if any(gradient_hooks_of(each)[1] for each in state.parameters()):
+        reasons.append(
+            Reason("a hook runs whenever a gradient has been accumulated, which must be once for each batch")
+        )
+    return sorted(reasons, key=lambda reason: "statistics" not in reason.text)
+
+
+def _rows_to_compare(batch: Batch, size: int, row: int, count: int) -> list[Batch]:
+    """Small batches of different rows: the costliest with the cheapest, where they differ."""
+    if batch.splitter.split is not None:
+        return batch.split(2 * size)[:count]
+    measured = range(0, batch.rows, batch.rows // _MOST_ROWS_MEASURED + 1)
+    order = sorted(measured, key=lambda each: (cost_of(extents_of(batch.take([each]).data)), each != row))
+    return [
+        batch.take([order[index % len(order)]] * size + [order[-1 - index % len(order)]] * size)
+        for index in range(count)
+    ]

@@ -1,0 +1,101 @@
+"""The second test, which needs no list of operators: different rows, run together and apart, must agree."""
+
+from __future__ import annotations
+
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from autobatch.data.micro_batches import Batch
+from autobatch.data.structure import children, is_array
+from autobatch.errors import InvalidArgumentError
+from autobatch.step.base import Step
+from autobatch.strategies.analysis.runs import Run, Runner
+from autobatch.strategies.analysis.values import Reason
+from autobatch.strategies.errors import NotExact
+from autobatch.strategies.joining import Joiner, Rule
+from autobatch.strategies.observer import Observer
+
+# The parts are back-propagated at another scale than the whole, which shows a hook that clips or normalises.
+_PARTS_SCALE = 64.0
+_UNCHECKED = Reason("there was no memory to check what the step does outside torch's own operators", False)
+
+
+def compare_with_parts(
+    runner: Runner,
+    step: Step,
+    whole: Batch,
+    size: int,
+    rules: tuple[Rule, Rule],
+    *,
+    with_gradients: bool,
+    must_run: bool,
+) -> Reason | None:
+    """Why the rows of `whole` give something else than they do in parts of this size, if they do."""
+    loss_rule, output_rule = rules
+    observer = Observer(None, loss_rule.denominators | output_rule.all_denominators(), has_wrappers=False)
+    parts = whole.split(size)
+    together = runner.run(whole, backward_scale=with_gradients)
+    apart = [runner.run(part, backward_scale=with_gradients * _PARTS_SCALE, watch=observer.watching) for part in parts]
+    if failed := next((run for run in (together, *apart) if not run.is_finished or run.error), None):
+        if failed.is_out_of_memory or failed is together:
+            return _UNCHECKED if must_run or with_gradients else None
+        return Reason(f"on {size} of its rows the step raised {failed.error}")
+    tolerance = _tolerance(together)
+    joiner = Joiner([part.rows for part in parts], observer.readings, pad_value=step.pad_value)
+    try:
+        if together.loss is not None and not _losses_agree(
+            together, apart, step.shares(parts) or _shares(joiner, loss_rule), tolerance
+        ):
+            return Reason("rows give another loss or gradient together than they do apart")
+        if (
+            step.join is None
+            and not step.has_weight
+            and not _agree(
+                together.output, joiner.join([run.output for run in apart], output_rule), tolerance, output_rule
+            )
+        ):
+            return Reason("rows give other outputs together than they do apart")
+    except (NotExact, InvalidArgumentError) as problem:
+        return Reason(str(problem))
+    return None
+
+
+def _shares(joiner: Joiner, rule: Rule) -> list[float]:
+    return [1.0] * len(joiner.rows) if rule.how == "sum" else joiner.weights(rule)
+
+
+def _losses_agree(together: Run, apart: list[Run], shares: list[float], tolerance: float) -> bool:
+    counted: list[tuple[Any, float]] = [(run, share) for run, share in zip(apart, shares, strict=True) if share]
+    if not _agree(together.loss, sum(run.loss * share for run, share in counted), tolerance):
+        return False
+    return together.gradients is None or _agree(together.gradients, sum(r.gradients * s for r, s in counted), tolerance)
+
+
+def _tolerance(run: Run) -> float:
+    dtypes = {ref.dtype for op in run.trace.ops for ref in op.outputs}
+    if dtypes & {torch.float16, torch.bfloat16}:
+        return 5e-2
+    return 1e-2 if torch.cuda.is_initialized() else 1e-3  # convolutions there round to TensorFloat-32
+
+
+def _agree(whole: Any, joined: Any, tolerance: float, rule: Rule | None = None) -> bool:
+    if rule is not None and rule.how in ("none", "guess"):
+        return True
+    if (entries := children(whole)) is not None:
+        others, fields = children(joined) or {}, rule.fields if rule else {}
+        return entries.keys() == others.keys() and all(
+            _agree(entries[k], others[k], tolerance, fields.get(k)) for k in entries
+        )
+    if not (isinstance(whole, float) or is_array(whole)):
+        return whole is joined or bool(whole == joined)
+    a, b = (torch.as_tensor(each).cpu() for each in (whole, joined))
+    if a.shape != b.shape:
+        return False
+    if not (a.is_floating_point() and a.numel()):
+        # Rounding may change which score is the highest, and the operators were seen to treat rows apart.
+        return a.equal(b) or tolerance > 1e-3
+    is_known: Tensor = a.isfinite()  # where the whole batch's value is not a number, there is nothing to compare
+    a, b = a[is_known].double(), b[is_known].double()
+    return not a.numel() or bool((a - b).abs().max() <= tolerance * a.abs().max() + 1e-6)

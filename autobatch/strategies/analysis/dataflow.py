@@ -1,0 +1,178 @@
+"""Following the rows through two traces of one step, on fewer and on more copies of a row.
+
+Copies take the same path, so the operators line up, and the dimension that differs in a tensor is its row axis.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Iterable
+from dataclasses import replace
+from typing import Any
+
+from autobatch.strategies.analysis import operators, rows
+from autobatch.strategies.analysis.pair import Pair, Sizes
+from autobatch.strategies.analysis.row_rules import follow_rows
+from autobatch.strategies.analysis.sum_rules import follow_sums
+from autobatch.strategies.analysis.trace import Key, Op, Ref, Trace
+from autobatch.strategies.analysis.values import SHARED, Kind, Reason, Value, mixed
+
+
+class Dataflow:
+    """The `Value` of each tensor of the larger trace."""
+
+    def __init__(self, small: Trace, large: Trace, sizes: Sizes) -> None:
+        self.small, self.large, self.sizes = small, large, sizes
+        self.values: dict[int, Value] = {}
+        self.row_of_item: dict[int, int] = {}  # for the tensors of a list that has an item for each row
+        self.exports: list[Pair] = []  # the operators by which something of the batch left torch
+        self._varying: set[Key] = set()
+        self.branch: Reason | None = None  # set if the step looks at the batch in a way that no split can repeat
+
+    def varying(self) -> frozenset[Key]:
+        """The operators whose numbers are known to change with the rows."""
+        return frozenset(self._varying)
+
+    def value_of(self, small: Ref, large: Ref) -> Value:
+        if large.id in self.values:
+            return self.values[large.id]
+        if small.shape == large.shape and large.id not in self.row_of_item:
+            return SHARED
+        return Value(Kind.MIXED, reason=Reason("the step handles the rows one by one, or outside torch", False))
+
+    def rows_value(self, small: Ref, large: Ref, **details: Any) -> Value:
+        """For a tensor that comes from outside: rows in equal blocks along the axis that differs, if one does."""
+        if (axis := self.sizes.axis_of(small.shape, large.shape)) is None:
+            return SHARED
+        if axis < 0:
+            return Value(Kind.MIXED, reason=Reason("an input does not grow in proportion to the rows", False))
+        return Value(Kind.ROWS, axis, rows.in_blocks(large.shape[axis], self.sizes.large), **details)
+
+    def follow(self, small_ops: Iterable[Op], large_ops: Iterable[Op]) -> Reason | None:
+        """Returns why not, if the operators do not line up."""
+        small_ops, large_ops = list(small_ops), list(large_ops)
+        for small, large in zip(small_ops, large_ops, strict=False):
+            if small.key[:2] != large.key[:2]:
+                return Reason(f"the operators at {large.key[0]} change with the number of rows", False)
+            pair = Pair(small, large, self.sizes, self.value_of, self.small.contents, self.large.contents, self.exports)
+            made = pair.made_numbers() if large.name == "lift_fresh" and pair.is_alike else (None, None)
+            if pair.changed_numbers() or made[0] != made[1]:
+                self._varying.add(large.key)
+            value = self._value(pair)
+            for index, ref in enumerate(large.outputs):
+                self.values[ref.id] = value[index] if isinstance(value, list) else value
+        if len(small_ops) != len(large_ops):
+            return Reason("the number of operators changes with the number of rows", False)
+        return None
+
+    def _value(self, pair: Pair) -> Value | list[Value]:
+        op = pair.large
+        if (stacked := self._stacked_items(pair)) is not None:
+            return stacked
+        if not pair.is_alike:
+            return mixed(op, "takes the rows one by one", is_certain=False)
+        if op.name in operators.FACTORIES | operators.UNINITIALIZED | operators.RANDOM_FACTORIES:
+            pair.inputs = []
+        elif op.name in ("copy", "fill") or (op.name in ("bernoulli", "normal") and _overwrites(op)):
+            pair.inputs = pair.inputs[1:]
+        kinds = {each.value.kind for each in pair.inputs}
+        if not op.outputs and kinds - {Kind.SHARED} and not op.key[0].is_harmless:
+            self._note_export(pair)
+        if Kind.MIXED in kinds:
+            return next(each.value for each in pair.inputs if each.value.kind is Kind.MIXED)
+        if op.name == "written through a view":
+            return self._written(pair)
+        if Kind.UNINITIALIZED in kinds:
+            if op.name in operators.RESHAPES | operators.PERMUTATIONS | {"slice", "select"}:
+                return Value(Kind.UNINITIALIZED)
+            return mixed(op, "reads what a kernel outside torch's dispatcher wrote", is_certain=False)
+        if kinds <= {Kind.SHARED}:
+            return self._made(pair)
+        if "::" in op.name:
+            return mixed(op, "is not known to treat rows apart", is_certain=op.name.startswith(("c10d", "_c10d")))
+        return follow_sums(pair) or follow_rows(pair)
+
+    def _stacked_items(self, pair: Pair) -> Value | None:
+        """A list with a tensor for each row becomes rows when it is stacked or concatenated, in order."""
+        items = pair.large.arguments.get("tensors") if pair.large.name in ("stack", "cat") else None
+        if not items or [self.row_of_item.get(ref.id) for ref in items] != list(range(self.sizes.large)):
+            return None
+        return self.rows_value(pair.small.outputs[0], pair.large.outputs[0], is_ragged=pair.large.name == "cat")
+
+    def _note_export(self, pair: Pair) -> None:
+        self.exports.append(pair)
+        value, result = pair.inputs[0].value, pair.large.result
+        # If every micro-batch takes one branch, so does the whole batch, but only for the likes of `any()`.
+        if (
+            isinstance(result, bool)
+            and pair.large.name != "equal"
+            and value.kind not in (Kind.MAX, Kind.MIN)
+            and not value.is_same_in_parts
+        ):
+            self.branch = Reason(f"the step branches on a statistic of the whole batch at {pair.large.key[0]}", False)
+
+    def _written(self, pair: Pair) -> Value:
+        own, *views = (each.value for each in pair.inputs)
+        if {own.kind, *(each.kind for each in views)} <= {Kind.SHARED, Kind.UNINITIALIZED} and pair.axis() is None:
+            return SHARED
+        base = own if own.kind is Kind.ROWS and own.owners else self.rows_value(*pair.outputs[0])
+        are_rows = all(each.kind is Kind.ROWS and not each.denominators for each in views)
+        if base.kind is Kind.ROWS and are_rows and not own.denominators:
+            return replace(base, is_positional=any(each.is_positional for each in (own, *views)))
+        return mixed(pair.large, "puts rows in other places than their own", is_certain=False)
+
+    def _made(self, pair: Pair) -> Value | list[Value]:
+        """For an operator none of whose inputs depends on the rows."""
+        op, name = pair.large, pair.large.name
+        if name in operators.UNINITIALIZED:
+            return Value(Kind.UNINITIALIZED)
+        is_random = name in operators.RANDOM_FACTORIES or name in ("bernoulli", "normal", "native_dropout", "randperm")
+        has_exported = any(not isinstance(each.large.result, int | float) for each in self.exports)
+        if not op.outputs:
+            return SHARED
+        if pair.axis() is not None:
+            value = self.rows_value(*pair.outputs[0], is_positional=name == "arange")
+            value = replace(
+                value,
+                is_arange=name == "arange"
+                and not op.arguments.get("start")
+                and op.arguments["end"] == op.outputs[0].shape[0],
+            )
+            if name in ("arange", "repeat") or (name == "lift_fresh" and not has_exported):
+                return value
+            is_uniform = name in operators.FACTORIES or name in ("expand", "copy", "fill")
+            if (
+                (is_uniform or is_random)
+                and name != "randperm"
+                and value.kind is Kind.ROWS
+                and not pair.changed_numbers()
+            ):
+                return replace(value, owners=None)
+            return mixed(op, "gives each row a value that depends on the other rows, or on its place among them")
+        small, large = pair.made_numbers()
+        if is_random:
+            return mixed(op, "makes one random draw for the whole batch")
+        if name == "lift_fresh" and has_exported and large is None:
+            return mixed(op, "may bring back what the step worked out from the batch outside torch", is_certain=False)
+        if small != large and len(large or ()) == 1 and not pair.inputs and pair.sizes.grows(small[0], large[0]):
+            return Value(Kind.SUM)
+        if small != large or any(pair.axis(index) is not None for index in range(len(op.outputs))):
+            return mixed(op, "depends on the number of rows")
+        is_zero = "zero" in name or (not pair.inputs and bool(large) and not any(large))
+        return Value(Kind.SHARED, is_zero=is_zero)
+
+    def reappearing_export(self) -> Reason | None:
+        """A size taken from the batch's values, such as its longest row, differs from one micro-batch to another."""
+        for pair in self.exports:
+            number, kind = pair.large.result, pair.inputs[0].value.kind
+            if type(number) is int and number == pair.small.result and kind is not Kind.SUM:
+                later = self.large.ops[next(i for i, op in enumerate(self.large.ops) if op is pair.large) :]
+                if any(
+                    op.name in ("slice", "arange") and op.arguments.get("end") in (number, number + 1) for op in later
+                ):
+                    return Reason(f"a size is taken from the whole batch's values at {pair.large.key[0]}", False)
+        return None
+
+
+def _overwrites(op: Op) -> bool:
+    """Whether a random operator takes its distribution from other arguments than the tensor that it fills."""
+    return "self" in op.arguments and ("p" in op.arguments or "mean" in op.arguments)

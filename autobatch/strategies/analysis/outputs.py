@@ -1,0 +1,118 @@
+"""How each part of a step's output is joined: as it was seen to depend on the rows."""
+
+from __future__ import annotations
+
+import math
+from typing import Any
+
+from autobatch.data.structure import Path, children, is_array, is_sequence, name_of
+from autobatch.strategies.analysis import rows
+from autobatch.strategies.analysis.dataflow import Dataflow
+from autobatch.strategies.analysis.trace import Ref
+from autobatch.strategies.analysis.values import Kind, Reason, Value
+from autobatch.strategies.joining import Rule
+
+_RULES: dict[Kind, Any] = {Kind.SHARED: "same", Kind.SUM: "sum", Kind.MAX: "max", Kind.MIN: "min"}
+
+
+class OutputReader:
+    """Makes the rule for an output from its two traced forms. `reasons` gets what cannot be joined for certain."""
+
+    def __init__(self, flow: Dataflow, misalignment: Reason | None) -> None:
+        self._flow, self._misalignment = flow, misalignment
+        self.reasons: list[Reason] = []
+        self.returned_exports: set[int] = set()
+        # Whether only values for single rows, or values that are the same for any rows, were seen.
+        self.is_per_row = True
+
+    def rule_for(self, small: Any, large: Any, path: Path = ()) -> Rule:
+        sizes = self._flow.sizes
+        if isinstance(large, Ref) and isinstance(small, Ref):
+            value = self._flow.values.get(large.id) if self._misalignment else self._flow.value_of(small, large)
+            return self._for_value(
+                value or Value(Kind.MIXED, reason=self._misalignment), small.shape, large.shape, path
+            )
+        if is_array(large) and large.ndim and is_array(small):
+            exported = [pair.inputs[0].value for pair in self._flow.exports if pair.large.result is large]
+            outside = Value(Kind.MIXED, reason=Reason(f"{name_of(path, 'output')} is worked out outside torch", False))
+            return self._for_value(exported[0] if exported else outside, small.shape, large.shape, path)
+        if (
+            is_sequence(large)
+            and is_sequence(small)
+            and len(small) != len(large)
+            and sizes.grows(len(small), len(large))
+        ):
+            self._note_items(large)
+            return Rule("items")
+        if (entries := children(large)) is not None and (others := children(small) or {}).keys() == entries.keys():
+            if not (is_sequence(large) and any(pair.large.result == large for pair in self._exported_lists())):
+                return Rule(
+                    "fields", fields={key: self.rule_for(others[key], entries[key], (*path, key)) for key in entries}
+                )
+        return self._for_plain(small, large, path)
+
+    def _exported_lists(self) -> list[Any]:
+        return [pair for pair in self._flow.exports if type(pair.large.result) is list]
+
+    def _note_items(self, items: Any) -> None:
+        """Python has made an item for each row, which is as sure as what it made them from."""
+        sources = [
+            pair.inputs[0].value for pair in self._flow.exports if not isinstance(pair.large.result, int | float)
+        ]
+        doubts = [
+            value.reason or Reason("a list is made from a statistic of the batch")
+            for value in sources
+            if value.kind is not Kind.ROWS
+        ]
+        self.reasons += doubts or [self._misalignment or Reason("the step makes its results outside torch", False)]
+
+    def _for_plain(self, small: Any, large: Any, path: Path) -> Rule:
+        if isinstance(large, type) and large.__module__.startswith("transformers.") and "Cache" in large.__name__:
+            return Rule("none")  # keys and values for the next token, which Hugging Face models add unasked
+        exports = [pair for pair in self._flow.exports if isinstance(pair.large.result, int | float | list)]
+        matching = [
+            pair for pair in exports if _is_same(pair.small.result, small) and _is_same(pair.large.result, large)
+        ]
+        values = {pair.inputs[0].value for pair in matching}
+        if len(values) == 1 and not isinstance(large, list):
+            self.returned_exports.update(map(id, matching))
+            return self._for_value(values.pop(), (), (), path)
+        if not values and (small is large or _is_same(small, large)):  # a join checks that it stays so
+            return Rule("same")
+        self.is_per_row = False
+        is_growing = (
+            isinstance(large, int | float) and isinstance(small, int | float) and self._flow.sizes.grows(small, large)
+        )
+        exports = [pair for pair in exports if type(large) is not int or type(pair.large.result) is not float]
+        numbers = [pair.inputs[0].value for pair in exports]
+        if is_growing and not self._misalignment and all(d.is_by_rows for each in numbers for d in each.denominators):
+            if all(each.kind is Kind.SUM for each in numbers):
+                self.returned_exports.update(map(id, exports))
+                return Rule("sum")
+        self.reasons.append(Reason(f"{name_of(path, 'output')} cannot be put together from its parts"))
+        return Rule("sum" if is_growing else "guess")
+
+    def _for_value(self, value: Value, small: tuple[int, ...], large: tuple[int, ...], path: Path) -> Rule:
+        axis, name = self._flow.sizes.axis_of(small, large), name_of(path, "output")
+        has_rows = axis is not None and axis >= 0
+        if value.kind is Kind.ROWS and has_rows:
+            is_in_order = value.owners in (None, rows.in_blocks(large[value.axis], self._flow.sizes.large))
+            if value.is_positional or value.denominators or not is_in_order:
+                self.reasons.append(Reason(f"{name} depends on the places or the number of the rows"))
+        elif value.kind in _RULES and axis is None:
+            self.is_per_row &= value.kind is Kind.SHARED
+            return Rule(
+                "mean" if value.denominators else _RULES[value.kind],
+                denominators=value.denominators,
+                has_constant=value.has_constant,
+            )
+        else:
+            self.is_per_row &= has_rows
+            self.reasons.append(value.reason or Reason(f"{name} cannot be put together from its parts"))
+        return Rule("cat", axis) if has_rows and axis is not None else Rule("guess")
+
+
+def _is_same(a: Any, b: Any) -> bool:
+    if is_array(a) or is_array(b):
+        return bool(getattr(a, "ndim", 0) == getattr(b, "ndim", 0) == 0 and a == b)
+    return bool(a == b) or (isinstance(a, float) and isinstance(b, float) and math.isnan(a) and math.isnan(b))

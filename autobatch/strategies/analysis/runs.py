@@ -1,0 +1,181 @@
+"""Running a step on a few rows for the analysis, and leaving no trace of it."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, contextmanager, nullcontext
+from dataclasses import dataclass, field, replace
+from typing import Any, NoReturn
+
+import torch
+from torch import Tensor, nn
+from torch.optim.optimizer import register_optimizer_step_pre_hook
+
+from autobatch.data.containers import tensors_inside
+from autobatch.data.micro_batches import Batch
+from autobatch.data.structure import Path, children, is_array, leaves, map_leaves
+from autobatch.memory.storages import clear_gradients
+from autobatch.recovery.failure import Failure, clear_frames
+from autobatch.recovery.oom import Cause, cause_of, may_be_oom
+from autobatch.state.modules import ModuleState
+from autobatch.state.saved import SavedState
+from autobatch.step.autograd import nodes_behind, on_backward
+from autobatch.step.base import Step, TrialRun, current_trial
+from autobatch.strategies.analysis.trace import Ref, Trace, TraceStopped
+from autobatch.torch_internals import base_of, custom_function_of
+
+_SAMPLED_ELEMENTS = 64
+
+
+@dataclass
+class Run:
+    """One traced run. If it did not finish, the trace is of what ran before."""
+
+    trace: Trace
+    inputs: dict[Path, list[tuple[Ref, Tensor]]] = field(default_factory=dict)
+    is_finished: bool = False
+    error: str | None = None
+    is_out_of_memory: bool = False
+    output: Any = None
+    described_output: Any = None  # with refs in place of tensors
+    loss: Tensor | None = None
+    loss_ref: Ref | None = None
+    has_custom_backward: bool = False
+    gradients: Tensor | None = None  # a few elements of each
+    changes: dict[nn.Module, list[tuple[str, bool]]] = field(default_factory=dict)  # names, and if they held rows
+
+
+class _SavedTensorNeeded(Exception):
+    """The step differentiates inside its forward pass, as a gradient penalty does."""
+
+
+class Runner:
+    """Runs a step's forward pass, keeping no activations for backward unless they turn out to be needed."""
+
+    def __init__(self, step: Step, state: SavedState) -> None:
+        self._step, self._state = step, state
+        self._keeps_activations = False
+
+    def run(self, batch: Batch, *, is_fake: bool = False, backward_scale: float = 0, watch: Any = None) -> Run:
+        """With `backward_scale`, also back-propagate that multiple of the loss. Module attributes stay as changed."""
+        step, state = self._step, self._state
+        run = Run(Trace(state.copy_on_write.backup, is_fake=is_fake))
+        before = {module: ModuleState([module], ()) for module in state.inventory.own_modules}
+        try:
+            with self._setting(keeps_activations=self._keeps_activations or bool(backward_scale)):
+                self._forward(run, _private_copy(batch), backward_scale, watch or nullcontext)
+        except TraceStopped:
+            pass
+        except _SavedTensorNeeded:
+            self._keeps_activations = True
+            state.restore()
+            return self.run(batch, is_fake=is_fake, backward_scale=backward_scale, watch=watch)
+        except Exception as error:
+            if cause_of(error) is Cause.DEVICE_LOST:
+                raise
+            run.error = f"{type(error).__name__}: {Failure.of(error).message.splitlines()[0][:200]}"
+            run.is_out_of_memory = may_be_oom(error)
+            clear_frames(error)
+        finally:
+            with torch.inference_mode(False):
+                step.model.reset()
+            clear_gradients(state.parameters())
+            state.restore_generators()
+            torch.clear_autocast_cache()
+        run.changes = {m: found for m, saved in before.items() if (found := list(_changes(m, saved, run.trace)))}
+        return run
+
+    def _forward(self, run: Run, batch: Batch, backward_scale: float, watch: Callable[[], Any]) -> None:
+        trace = run.trace
+        for path, leaf in leaves((batch.data, batch.args, batch.kwargs)):
+            if path[0] == 0 or batch.holds_rows(path):
+                run.inputs[path] = [(trace.add_input(tensor), tensor) for tensor in tensors_inside(leaf)]
+        modules = [each for each in self._state.inventory.own_modules if not isinstance(each, torch.jit.ScriptModule)]
+        with on_backward(_stop), trace.recording(modules), watch():
+            output = self._step.forward(batch)
+            loss = self._step.loss_of(output)
+        run.described_output = map_leaves(lambda leaf: _described(leaf, trace), output)
+        run.output, run.is_finished = map_leaves(lambda x: x.detach() if isinstance(x, Tensor) else x, output), True
+        if loss is None:
+            return
+        run.loss, run.loss_ref = loss.detach(), trace.ref_of(loss)
+        functions = filter(None, map(custom_function_of, nodes_behind([loss])))
+        run.has_custom_backward = any(
+            not f.__module__.startswith(("torch.distributed", "torch.nn.parallel")) for f in functions
+        )
+        if backward_scale:
+            del output
+            (loss * backward_scale).backward()
+            run.gradients = torch.cat([_sample(each) for each in self._state.parameters()]) / backward_scale
+
+    @contextmanager
+    def _setting(self, *, keeps_activations: bool) -> Iterator[None]:
+        def refuse(_: object) -> NoReturn:
+            raise _SavedTensorNeeded
+
+        with ExitStack() as stack:
+            stack.callback(current_trial.reset, current_trial.set(TrialRun(is_analysis=True)))
+            stack.enter_context(self._step.grad_mode())
+            stack.enter_context(register_optimizer_step_pre_hook(lambda *_: _stop() if current_trial.get() else None))
+            if not keeps_activations:
+                stack.enter_context(torch.autograd.graph.saved_tensors_hooks(lambda _: None, refuse))
+            yield
+
+
+def _stop(_: object = None) -> NoReturn:
+    """A custom step is traced up to its first backward pass or update."""
+    raise TraceStopped
+
+
+def _private_copy(batch: Batch) -> Batch:
+    """The step may change its rows in place, and no gradient may reach what lies behind its inputs."""
+
+    def copied(leaf: Any) -> Any:
+        return leaf.detach().clone().requires_grad_(leaf.requires_grad) if isinstance(leaf, Tensor) else leaf
+
+    def detached(leaf: Any) -> Any:
+        return leaf.detach().requires_grad_() if isinstance(leaf, Tensor) and leaf.grad_fn is not None else leaf
+
+    args, kwargs = map_leaves(detached, (batch.args, batch.kwargs))
+    return replace(batch, data=map_leaves(copied, batch.data), args=args, kwargs=kwargs)
+
+
+def _described(leaf: Any, trace: Trace) -> Any:
+    if isinstance(leaf, Tensor):
+        return trace.ref_of(leaf)
+    return type(leaf) if "Cache" in type(leaf).__name__ else leaf
+
+
+def _sample(parameter: Tensor) -> Tensor:
+    sample = torch.zeros(_SAMPLED_ELEMENTS, dtype=torch.float64, device="cpu")
+    if (gradient := parameter.grad if parameter.is_leaf else None) is not None:
+        gradient = gradient.to_local() if hasattr(gradient, "to_local") else gradient
+        flat = (gradient.to_dense() if gradient.is_sparse else gradient).flatten()
+        taken = flat[:: len(flat) // _SAMPLED_ELEMENTS + 1].cpu()
+        sample[: len(taken)] = taken.real if taken.is_complex() else taken
+    return sample
+
+
+def _changes(module: nn.Module, saved: ModuleState, trace: Trace) -> Iterator[tuple[str, bool]]:
+    """The attributes that hold something else than before. A weight worked out anew, or an equal table, is no change."""
+    if any(base.__module__.startswith("torchmetrics.") for base in type(module).__mro__):
+        return  # it adds micro-batches up by itself
+    for name, old, new in saved.attributes.changes():
+        tensors = [leaf for _, leaf in leaves(new) if isinstance(leaf, Tensor)]
+        holds_rows = any(map(trace.depends_on_batch, tensors))
+        if holds_rows or not _is_equivalent(old, new):
+            yield (
+                f"{type(module).__name__}.{name}"
+                if isinstance(name, str)
+                else f"a container of {type(module).__name__}",
+                holds_rows,
+            )
+
+
+def _is_equivalent(old: Any, new: Any) -> bool:
+    if isinstance(old, Tensor) and isinstance(new, Tensor):
+        is_weight = new.requires_grad or (base_of(new) is not None and not new.untyped_storage().nbytes())
+        return is_weight or (old.shape == new.shape and old.device == new.device and old.equal(new))
+    if (entries := children(new)) is not None and (others := children(old)) is not None:
+        return entries.keys() == others.keys() and all(_is_equivalent(others[key], entries[key]) for key in entries)
+    return old is new or (type(old) is type(new) and not is_array(new) and bool(old == new))

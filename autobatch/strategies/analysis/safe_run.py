@@ -1,0 +1,69 @@
+"""Running an operator for the analysis: repeatably, and without harm if the batch was split in the wrong way."""
+
+from __future__ import annotations
+
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from autobatch.torch_internals import fake_tensor_mode, name_of_operator, named_arguments, tensors_among
+
+# What a random operator gives instead. Dropout keeps everything, and nothing is zero, so that every term counts.
+_FIXED = {"bernoulli": 1, "exponential": 1, "normal": 0.5, "randn": 0.5, "rand": 0.75, "uniform": 0.75, "poisson": 1}
+
+
+class SafeRunner:
+    """With `is_fake`, whatever depends on a trainable tensor is only a shape, and takes no memory."""
+
+    def __init__(self, *, is_fake: bool = False) -> None:
+        self._fake_mode = fake_tensor_mode() if is_fake else None
+
+    def run(self, operator: Any, args: Any, kwargs: dict[str, Any]) -> Any:
+        name, given = name_of_operator(operator), named_arguments(operator, args, kwargs)
+        tensors = tensors_among((args, kwargs))
+        if self._fake_mode is not None and any(each.requires_grad or hasattr(each, "fake_mode") for each in tensors):
+            if name == "_local_scalar_dense":
+                return torch.zeros((), dtype=args[0].dtype).item()
+            with self._fake_mode:
+                return operator(*args, **kwargs)
+        changes: dict[str, Any] = {"dropout_p": 0.0, "dropout": 0.0, **({"p": 0.0} if name == "native_dropout" else {})}
+        if not all(each.is_cpu for each in tensors):
+            changes |= _indices_in_range(name, given)
+        args = [changes.get(key, value) for key, value in zip(given, args, strict=False)]
+        result = operator(*args, **{key: changes.get(key, value) for key, value in kwargs.items()})
+        if (value := _FIXED.get(name.removesuffix("_like"))) is not None:
+            result.fill_(value)
+        elif name.removesuffix("_like") in ("randint", "random"):
+            result.fill_(
+                ((given.get("low") or given.get("from") or 0) + (given.get("high") or given.get("to") or 1)) // 2
+            )
+        elif name == "multinomial" and given["num_samples"] <= given["self"].shape[-1]:
+            result.copy_(given["self"].topk(given["num_samples"]).indices)
+        return result
+
+
+def _indices_in_range(name: str, given: dict[str, Any]) -> dict[str, Any]:
+    """On a GPU an index out of range loses the device, and a few rows on their own may well have one."""
+
+    def clamped(index: Tensor | None, length: int, lowest: int = 0) -> Tensor | None:
+        return index if index is None or index.dtype in (torch.bool, torch.uint8) else index.clamp(lowest, length - 1)
+
+    if name == "embedding":
+        return {"indices": clamped(given["indices"], len(given["weight"]))}
+    if name.startswith("nll_loss") and name.endswith("forward"):
+        target, classes = given["target"], given["self"].shape[min(1, given["self"].ndim - 1)]
+        return {"target": target.where(target == given["ignore_index"], target.clamp(0, classes - 1))}
+    if (
+        name.startswith(("index", "gather", "scatter"))
+        and isinstance(given.get("index"), Tensor)
+        and given["self"].ndim
+    ):
+        return {"index": clamped(given["index"], given["self"].shape[given["dim"]])}
+    if name in ("index", "index_put", "_index_put_impl"):
+        lengths, indices = list(given["self"].shape), []
+        for index in given["indices"]:
+            indices.append(clamped(index, lengths[0], -lengths[0]))
+            del lengths[: index.ndim if index is not None and index.dtype in (torch.bool, torch.uint8) else 1]
+        return {"indices": indices}
+    return {}

@@ -1,0 +1,64 @@
+"""Which line of the user's code called an operator."""
+
+from __future__ import annotations
+
+import sys
+from functools import cache
+from types import CodeType, FrameType
+from typing import NamedTuple
+
+# These branch on the batch without changing the result: they leave out an attention mask that hides nothing, stop
+# generating once every row has ended, or add to a metric's totals.
+_HARMLESS = (
+    "transformers.masking_utils",
+    "transformers.modeling_attn_mask_utils",
+    "transformers.integrations.sdpa_attention",
+    "transformers.generation.",
+    "torchmetrics.",
+)
+
+
+class Site(NamedTuple):
+    """One call in the innermost code that is not torch's own."""
+
+    code: CodeType
+    instruction: int
+    line: int
+    is_harmless: bool
+
+    def __str__(self) -> str:
+        return f"{self.code.co_filename}, line {self.line}"
+
+
+@cache
+def _is_passed_over(module: str) -> bool:
+    return module.partition(".")[0] in ("torch", "contextlib") or module.startswith(
+        ("autobatch.strategies", "autobatch.torch_internals", "autobatch.state", "autobatch.distributed")
+    )
+
+
+def current_site() -> Site:
+    frame = sys._getframe(1)
+    while _is_passed_over(module := frame.f_globals.get("__name__") or "") and frame.f_back is not None:
+        frame = frame.f_back
+    return Site(frame.f_code, frame.f_lasti, frame.f_lineno or 0, module.startswith(_HARMLESS))
+
+
+def is_in_compiled_code() -> bool:
+    """Whether a function given to `torch.compile` is running, compiled or not."""
+    frame: FrameType | None = sys._getframe(1)
+    while frame is not None and frame.f_code.co_name != "compile_wrapper":
+        frame = frame.f_back
+    return frame is not None
+
+
+def is_wrappers_own() -> bool:
+    """Whether DDP or FSDP called the operator for its own buffers, and not the module that it wraps."""
+    frame: FrameType | None = sys._getframe(1)
+    while frame is not None and _is_passed_over(module := frame.f_globals.get("__name__") or ""):
+        if module.startswith(("torch.distributed.fsdp", "torch.nn.parallel")):
+            return True
+        if module.startswith("torch.nn.modules"):
+            return False
+        frame = frame.f_back
+    return False

@@ -1,0 +1,231 @@
+"""Recording the operators of one run of a step, with how tensors flow between them."""
+
+from __future__ import annotations
+
+from collections import Counter
+from collections.abc import Iterable, Iterator
+from contextlib import ExitStack, contextmanager
+from dataclasses import dataclass, field
+from itertools import count
+from typing import Any, NamedTuple
+from weakref import WeakKeyDictionary
+
+import torch
+from torch import Tensor, UntypedStorage, nn
+from torch.overrides import TorchFunctionMode
+from torch.utils.weak import WeakIdKeyDictionary
+
+from autobatch.data.structure import Path, leaves
+from autobatch.memory.storages import storages_of
+from autobatch.state.backup import Backup
+from autobatch.strategies.analysis import operators
+from autobatch.strategies.analysis.safe_run import SafeRunner
+from autobatch.strategies.analysis.sites import Site, current_site, is_in_compiled_code, is_wrappers_own
+from autobatch.torch_internals import OperatorMode, name_of_operator, named_arguments, tensors_among, written_arguments
+
+_MOST_OPERATORS = 200_000
+_MOST_INDICES, MOST_CONSTANTS = 2**22, 64
+_INDEXING = ("index", "gather", "scatter", "nonzero", "masked_select", "_index_put")
+# One call of an operator, named so that it can be found again in another run: where, which, and the how-manieth.
+Key = tuple[Site, str, int]
+
+
+class TraceStopped(BaseException):
+    """Ends a run that must not go further, or has become too long to record."""
+
+
+class Ref(NamedTuple):
+    """A tensor as it was at one point of a trace."""
+
+    id: int
+    shape: tuple[int, ...]
+    dtype: torch.dtype
+    requires_grad: bool
+
+
+@dataclass
+class Op:
+    """One operator. A result that leaves torch, as from `item()`, is in `result`."""
+
+    name: str
+    key: Key
+    arguments: dict[str, Any]
+    outputs: list[Ref]
+    is_pointwise: bool = False
+    is_compiled: bool = False
+    is_wrappers_own: bool = False
+    result: Any = None
+
+    def inputs(self) -> list[tuple[str, Ref]]:
+        listed = ((name, value if type(value) is list else [value]) for name, value in self.arguments.items())
+        return [(name, each) for name, values in listed for each in values if isinstance(each, Ref)]
+
+
+@dataclass
+class ModuleCall:
+    """One call of a module: its range of operators, and the leaves that went in and came out."""
+
+    module: nn.Module
+    start: int
+    inputs: dict[Path, Any]
+    stop: int | None = None  # None if it raised
+    has_changed_inputs: bool = False
+    outputs: dict[Path, Any] = field(default_factory=dict)
+
+
+class Trace:
+    """The record of one run. Random operators give fixed values in it, so that runs can be compared."""
+
+    def __init__(self, backup: Backup, *, is_fake: bool = False) -> None:
+        self.ops: list[Op] = []
+        self.calls: list[ModuleCall] = []
+        self.contents: dict[int, Any] = {}  # of indices and small constants, by the id of their ref
+        self.state_writes: list[int] = []  # positions of the operators that wrote to tensors from before the run
+        self.has_gradient_hooks = False
+        self._backup, self._runner = backup, SafeRunner(is_fake=is_fake)
+        self._ids, self._calls_at = count(), Counter[tuple[Site, str]]()
+        self._known = WeakIdKeyDictionary()  # for each tensor: its id, and how many writes its storage had had
+        self._writes: WeakKeyDictionary[UntypedStorage, list[Ref]] = WeakKeyDictionary()
+        self._from_batch: set[int] = set()
+
+    def add_input(self, tensor: Tensor) -> Ref:
+        self._from_batch.add((ref := self._define(tensor, is_new=True)).id)
+        return ref
+
+    def depends_on_batch(self, tensor: Tensor) -> bool:
+        return self.ref_of(tensor).id in self._from_batch
+
+    def ref_of(self, tensor: Tensor) -> Ref:
+        """If the tensor's memory was written through another view since, that is recorded as an operator."""
+        if tensor not in self._known:
+            self._define(tensor, is_new=False)
+        identity, writes_seen = self._known[tensor]
+        ref = Ref(identity, tuple(tensor.shape), tensor.dtype, tensor.requires_grad)
+        if not (writes := self._writes_to(tensor)[writes_seen:]):
+            return ref
+        return self._add("written through a view", {"self": ref, "views": writes}, [tensor])[0]
+
+    def refs_in(self, node: Any) -> dict[Path, Any]:
+        return {path: self.ref_of(leaf) if isinstance(leaf, Tensor) else leaf for path, leaf in leaves(node)}
+
+    @contextmanager
+    def recording(self, modules: Iterable[nn.Module]) -> Iterator[None]:
+        running: list[ModuleCall] = []
+
+        def enter(module: nn.Module, args: Any, kwargs: Any) -> None:
+            inputs = self._described((args, kwargs))
+            running.append(ModuleCall(module, len(self.ops), inputs))
+            self.calls.append(running[-1])
+
+        def leave(module: nn.Module, args: Any, kwargs: Any, output: Any) -> None:
+            while running and (call := running.pop()).module is not module:
+                pass
+            call.outputs = self._described(output)
+            call.has_changed_inputs = self._described((args, kwargs)) != call.inputs
+            call.stop = len(self.ops)
+
+        with ExitStack() as stack:
+            for module in modules:  # innermost among the hooks, since it is `forward` alone that a strategy replaces
+                stack.enter_context(module.register_forward_pre_hook(enter, with_kwargs=True))
+                stack.enter_context(module.register_forward_hook(leave, prepend=True, with_kwargs=True))
+            stack.enter_context(_MethodMode(self))
+            stack.enter_context(OperatorMode(self._run))
+            yield
+
+    def _described(self, node: Any) -> dict[Path, Any]:
+        """Of other objects only the class is kept, since they may hold activations."""
+        plain = (Ref, int, float, str, torch.dtype, torch.device, list, type(None))
+        return {path: leaf if isinstance(leaf, plain) else type(leaf) for path, leaf in self.refs_in(node).items()}
+
+    def note_export(self, tensor: Tensor, result: Any) -> None:
+        self._add("export", {"self": self.ref_of(tensor)}, [])
+        self.ops[-1].result = result
+
+    def _run(self, operator: Any, args: Any, kwargs: dict[str, Any]) -> Any:
+        name = name_of_operator(operator)
+        if name.startswith(("profiler::", "prim::")):
+            return operator(*args, **kwargs)
+        if len(self.ops) >= _MOST_OPERATORS:
+            raise TraceStopped
+        given = named_arguments(operator, args, kwargs)
+        written = tensors_among(list(written_arguments(operator, args, kwargs)))
+        if operators.is_batch_norm(name) and not given.get("training", name == "_batch_norm_with_update"):
+            written = []
+        outliving = [each for each in written if not all(map(self._writes.__contains__, storages_of([each])))]
+        if outliving and not is_wrappers_own():
+            self._backup.add(outliving)
+            self.state_writes += [] if current_site().is_harmless else [len(self.ops)]
+        if name == "lift_fresh":  # its input is the new tensor itself
+            given = {}
+        arguments = {key: self._refs(value) for key, value in given.items() if key != "out"}
+        for key in (
+            ("index", "indices", "mask", "self" if name == "nonzero" else "") if name.startswith(_INDEXING) else ()
+        ):
+            for tensor in tensors_among(given.get(key)):
+                self._keep_contents(tensor, _MOST_INDICES)
+        result = self._runner.run(operator, args, kwargs)
+        outputs = tensors_among(result)
+        if name in operators.COPIES and outputs[0].is_floating_point() >= args[0].is_floating_point():
+            self._define(outputs[0], is_new=name not in ("detach", "alias"), identity=arguments["self"].id)
+            return result
+        outputs += [each for each in written if not any(each is output for output in outputs)]
+        refs = self._add("view" if name in operators.RESHAPES and "squeeze" not in name else name, arguments, outputs)
+        op = self.ops[-1]
+        op.is_pointwise = torch.Tag.pointwise in getattr(operator, "tags", ()) or name in operators.COPIES
+        op.result = result if isinstance(result, int | float | complex) else None
+        inputs = set(storages_of(tensors_among(list(given.values()))))
+        for tensor, ref in zip(outputs, refs, strict=True):
+            for storage in storages_of([tensor]):
+                if storage not in inputs:
+                    self._writes.setdefault(storage, [])
+                elif storage in self._writes and any(tensor is each for each in written):
+                    self._writes[storage].append(ref)
+            self._define(tensor, is_new=False, identity=ref.id)
+        if name == "lift_fresh":
+            self._keep_contents(outputs[0], MOST_CONSTANTS)
+        return result
+
+    def _add(self, name: str, arguments: dict[str, Any], outputs: list[Tensor]) -> list[Ref]:
+        site = current_site()
+        self._calls_at[site, name] += 1
+        refs = [self._define(tensor, is_new=False) for tensor in outputs]
+        self.ops.append(op := Op(name, (site, name, self._calls_at[site, name]), arguments, refs))
+        op.is_compiled, op.is_wrappers_own = is_in_compiled_code(), is_wrappers_own()
+        if any(ref.id in self._from_batch for _, ref in op.inputs()) and name not in operators.FACTORIES:
+            self._from_batch.update(ref.id for ref in refs)
+        return refs
+
+    def _define(self, tensor: Tensor, *, is_new: bool, identity: int | None = None) -> Ref:
+        for storage in storages_of([tensor]) if is_new else ():
+            self._writes.setdefault(storage, [])
+        identity = next(self._ids) if identity is None else identity
+        self._known[tensor] = identity, len(self._writes_to(tensor))
+        return Ref(identity, tuple(tensor.shape), tensor.dtype, tensor.requires_grad)
+
+    def _writes_to(self, tensor: Tensor) -> list[Ref]:
+        return [ref for storage in storages_of([tensor]) for ref in self._writes.get(storage, ())]
+
+    def _refs(self, value: Any) -> Any:
+        if isinstance(value, list | tuple):
+            return [self._refs(each) for each in value]
+        return self.ref_of(value) if isinstance(value, Tensor) else value
+
+    def _keep_contents(self, tensor: Tensor, most_elements: int) -> None:
+        if tensor.numel() <= most_elements and type(tensor) is Tensor:
+            with torch.no_grad():
+                self.contents[self.ref_of(tensor).id] = tensor.to("cpu", copy=True)
+
+
+class _MethodMode(TorchFunctionMode):
+    """Notes the methods of a tensor that the dispatcher does not show."""
+
+    def __init__(self, trace: Trace) -> None:
+        self._trace = trace
+
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        result = func(*args, **(kwargs or {}))
+        if func in (Tensor.tolist, Tensor.numpy, Tensor.__array__, Tensor.__dlpack__):
+            self._trace.note_export(args[0], result.item() if getattr(result, "ndim", None) == 0 else result)
+        elif func is Tensor.register_hook and not is_wrappers_own() and "multi_grad" not in repr(args[1]):
+            self._trace.has_gradient_hooks = True
+        return result

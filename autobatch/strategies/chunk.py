@@ -1,0 +1,81 @@
+"""Chunking: a module that treats rows apart runs on a few at a time, each chunk recomputed in backward.
+
+The loss sees the whole batch's outputs, so it may compare rows in any way. This is the idea of GradCache.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, contextmanager
+from functools import partial, update_wrapper
+from typing import Any
+
+import torch
+from torch import nn
+
+from autobatch.data.micro_batches import Batch
+from autobatch.data.structure import Path, children, leaves, rebuild
+from autobatch.patching import patched
+from autobatch.strategies.analysis.chunkable import Chunking, Signature, signature_of
+from autobatch.strategies.errors import NotExact
+from autobatch.strategies.observer import Observer
+from autobatch.strategies.recompute import Recompute
+
+
+@contextmanager
+def chunked(
+    modules: dict[nn.Module, dict[Signature, Chunking]], batch: Batch, chunk_size: int, recompute: Recompute
+) -> Iterator[None]:
+    """Run the outermost of these modules in chunks of this many of the batch's rows."""
+    depth = 0
+
+    def inside(forward: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+        nonlocal depth
+        depth += 1
+        try:
+            return forward(*args, **kwargs)
+        finally:
+            depth -= 1
+
+    def in_chunks(module: nn.Module, forward: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+        given = {} if depth else dict(leaves((args, kwargs)))
+        chunking = None if depth else modules[module].get(signature_of(given))
+        if chunking is None or any(given[path].shape[axis] % batch.rows for path, axis in chunking.inputs.items()):
+            return forward(*args, **kwargs)
+        sizes, outputs = batch.sizes(chunk_size), []
+        # Split once, since each slice would give its input a gradient of the whole batch's size.
+        parts = {
+            path: given[path].split([size * given[path].shape[axis] // batch.rows for size in sizes], axis)
+            for path, axis in chunking.inputs.items()
+        }
+        observer, inner = Observer(chunking.expected, has_wrappers=False), list(module.modules())
+        for index in range(len(sizes)):
+            own_args, own_kwargs = _replaced(
+                (args, kwargs), lambda path, leaf, i=index: parts[path][i] if path in parts else leaf
+            )
+            with observer.watching():
+                outputs.append(recompute(partial(inside, forward), inner, own_args, own_kwargs))
+        return _joined(outputs, chunking)
+
+    with ExitStack() as stack:
+        for module in modules:
+            forward = update_wrapper(partial(in_chunks, module, module.forward), module.forward, updated=())
+            stack.enter_context(patched(module, "forward", forward))
+        yield
+
+
+def _replaced(node: Any, replace: Callable[..., Any], path: Path = ()) -> Any:
+    if (entries := children(node)) is None:
+        return replace(path, node)
+    return rebuild(node, {key: _replaced(child, replace, (*path, key)) for key, child in entries.items()})
+
+
+def _joined(outputs: list[Any], chunking: Chunking) -> Any:
+    each = [dict(leaves(output)) for output in outputs]
+    if not all(chunking.outputs.keys() <= found.keys() for found in each):
+        raise NotExact("a module returns other outputs than it did for a few rows")
+
+    def join(path: Path, leaf: Any) -> Any:
+        return torch.cat([found[path] for found in each], chunking.outputs[path]) if path in chunking.outputs else leaf
+
+    return _replaced(outputs[0], join)

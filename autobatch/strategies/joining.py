@@ -1,0 +1,136 @@
+"""Joining the outputs of micro-batches by the rules that the analysis found."""
+
+from __future__ import annotations
+
+import functools
+import math
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
+from itertools import chain
+from typing import Any, Literal
+
+import torch
+from torch import Tensor
+from torch.nn import functional
+
+from autobatch.data import joining
+from autobatch.data.structure import Path, children, is_array, name_of, rebuild
+from autobatch.strategies.analysis.values import Denominator, Reading
+from autobatch.strategies.errors import NotExact
+
+
+@dataclass(frozen=True)
+class Rule:
+    """How one part of an output is joined. "guess" is for the last resort, where nothing was seen."""
+
+    how: Literal["cat", "items", "sum", "mean", "max", "min", "same", "none", "fields", "guess"]
+    axis: int = 0
+    denominators: frozenset[Denominator] = frozenset()
+    has_constant: bool = False
+    fields: dict[Any, Rule] = field(default_factory=dict)
+
+    def all_denominators(self) -> frozenset[Denominator]:
+        return self.denominators.union(*(rule.all_denominators() for rule in self.fields.values()))
+
+
+@dataclass
+class Joiner:
+    """For the outputs of micro-batches with these rows, readings and shares of the loss.
+
+    If `is_checked`, what cannot be joined exactly raises `NotExact`. Otherwise it is guessed.
+    """
+
+    rows: Sequence[int]
+    readings: Sequence[Mapping[Reading, float]]
+    shares: Sequence[float] | None = None
+    pad_value: float | None = None
+    is_checked: bool = True
+
+    def weights(self, rule: Rule) -> list[float]:
+        """By what each micro-batch's mean counts in the whole batch's."""
+        by_rows = [rows / max(sum(self.rows), 1) for rows in self.rows]
+        first, *others = [self._weights_by(each, by_rows) for each in rule.denominators] or [by_rows]
+        if not all(are_close(first, other) for other in others):
+            raise NotExact("its terms are divided by counts that are not in proportion")
+        if rule.has_constant and not math.isclose(sum(first), 1, rel_tol=1e-5):
+            raise NotExact("it adds a constant to a mean whose count is clamped or smoothed")
+        return first
+
+    def _weights_by(self, denominator: Denominator, by_rows: list[float]) -> list[float]:
+        if not all(denominator.divisor in each and denominator.counted in each for each in self.readings):
+            if denominator.is_by_rows:
+                return by_rows
+            raise NotExact(f"the mean at {denominator.divisor.key[0]} is not taken in every micro-batch")
+        total = whole_divisor(denominator, sum(each[denominator.counted] for each in self.readings))
+        # If nothing counts, the whole batch's mean is whatever its parts' are.
+        return [each[denominator.divisor] / total for each in self.readings] if total else by_rows
+
+    def join(self, outputs: Sequence[Any], rule: Rule, path: Path = ()) -> Any:
+        try:
+            if rule.how != "guess":
+                return self._join(outputs, rule, path)
+        except NotExact:
+            if self.is_checked:
+                raise
+        return joining.join(outputs, self.rows, self.shares, path)
+
+    def _join(self, outputs: Sequence[Any], rule: Rule, path: Path) -> Any:
+        first = outputs[0]
+        if rule.how == "fields":
+            each = [children(output) or {} for output in outputs]
+            if any(entries.keys() != rule.fields.keys() for entries in each):
+                raise NotExact(f"{name_of(path, 'output')} has other entries for other rows")
+            columns = {key: [entries[key] for entries in each] for key in rule.fields}
+            return rebuild(first, {key: self.join(columns[key], rule.fields[key], (*path, key)) for key in columns})
+        if rule.how == "items":
+            return type(first)(chain.from_iterable(outputs))
+        if rule.how == "cat":
+            return self._concatenate(outputs, rule.axis, path)
+        if rule.how == "none":
+            return None
+        if rule.how == "same":
+            if not all(_is_equal(output, first) for output in outputs[1:]):
+                raise NotExact(f"{name_of(path, 'output')} differs between micro-batches in a way that was not seen")
+            return first
+        if rule.how in ("max", "min"):
+            return functools.reduce(functools.partial(_extreme, rule.how), outputs)
+        if rule.how == "mean":
+            weights = self.weights(rule)
+            outputs = [output * weight for output, weight in zip(outputs, weights, strict=True) if weight] or [first]
+        return sum(outputs[1:], outputs[0])
+
+    def _concatenate(self, outputs: Sequence[Any], axis: int, path: Path) -> Any:
+        if not isinstance(outputs[0], Tensor):
+            return self._concatenate([torch.from_numpy(output) for output in outputs], axis, path).numpy()
+        if len({output.ndim for output in outputs}) > 1:
+            raise NotExact(f"{name_of(path, 'output')} loses its row axis in a micro-batch")
+        longest = [max(lengths) for lengths in zip(*(output.shape for output in outputs), strict=True)]
+        padded = []
+        for output in outputs:
+            missing = [0 if dim == axis else longest[dim] - length for dim, length in enumerate(output.shape)]
+            if any(missing) and self.pad_value is None:
+                raise NotExact(f"{name_of(path, 'output')} differs in more than its rows, and there is no pad_value=")
+            padding = [amount for length in reversed(missing) for amount in (0, length)]
+            padded.append(functional.pad(output, padding, value=self.pad_value) if any(missing) else output)
+        return torch.cat(padded, axis)
+
+
+def whole_divisor(denominator: Denominator, count: float) -> float:
+    return max(count + denominator.offset, denominator.minimum) if denominator.minimum else count + denominator.offset
+
+
+def are_close(first: Sequence[float], second: Sequence[float]) -> bool:
+    return all(math.isclose(a, b, rel_tol=1e-5, abs_tol=1e-9) for a, b in zip(first, second, strict=True))
+
+
+def _is_equal(a: Any, b: Any) -> bool:
+    # The analysis has seen that a tensor does not depend on the rows, and comparing it would wait for the device.
+    return a is b or isinstance(a, Tensor) or bool((a == b).all() if is_array(a) else a == b)
+
+
+def _extreme(which: str, a: Any, b: Any) -> Any:
+    if isinstance(a, Tensor):
+        return torch.maximum(a, b) if which == "max" else torch.minimum(a, b)
+    if is_array(a):
+        return a.clip(b, None) if which == "max" else a.clip(None, b)
+    return max(a, b) if which == "max" else min(a, b)

@@ -1,0 +1,140 @@
+"""Checking that real micro-batches run as the analysed rows did, and reading their denominators."""
+
+from __future__ import annotations
+
+from collections import Counter
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass
+from typing import Any
+
+from torch import Tensor
+
+from autobatch.strategies.analysis import operators
+from autobatch.strategies.analysis.pair import SHAPE_ARGUMENTS
+from autobatch.strategies.analysis.sites import Site, current_site, is_in_compiled_code, is_wrappers_own
+from autobatch.strategies.analysis.trace import MOST_CONSTANTS, Key, Op
+from autobatch.strategies.analysis.values import Denominator, Reading
+from autobatch.strategies.errors import NotExact, StaleAnalysis
+from autobatch.torch_internals import EagerOperatorMode, name_of_operator, named_arguments
+
+# Whether these run at all depends on strides and on the number of rows, and they compute nothing.
+_MOVES = operators.COPIES | operators.RESHAPES | operators.PERMUTATIONS | operators.UNINITIALIZED
+_MOVES |= {"slice", "select", "expand", "cat", "unbind", "as_strided", "set", "export", "written through a view"}
+_SELECTIONS = ("index", "masked_select", "nonzero")
+# A line of code, with the mode of its operator.
+Place = tuple[Site, object]
+
+
+@dataclass(frozen=True)
+class Expected:
+    """What the analysis saw: the places that ran, those that ran only the first time, and numbers that vary."""
+
+    places: frozenset[Place]
+    first_time_only: frozenset[Place]
+    varying: frozenset[Key]
+    skips_compiled_code: bool = False
+
+
+def places_of(ops: Iterable[Op], *, skips_compiled_code: bool = False) -> frozenset[Place]:
+    counted = (op for op in ops if op.name not in _MOVES and not (op.key[0].is_harmless or op.is_wrappers_own))
+    kept = (op for op in counted if not (skips_compiled_code and op.is_compiled))
+    return frozenset((op.key[0], operators.mode_of(op.name, op.arguments)) for op in kept)
+
+
+class Observer:
+    """Watches the forward pass of each micro-batch of one batch. With no `expected`, it only reads.
+
+    With `may_loop`, the same code may run more often in one micro-batch than in another, as it does in generation.
+    """
+
+    def __init__(
+        self,
+        expected: Expected | None,
+        denominators: Iterable[Denominator] = (),
+        *,
+        has_wrappers: bool,
+        may_loop: bool = False,
+    ) -> None:
+        self.readings: list[dict[Reading, float]] = []
+        self._expected, self._has_wrappers, self._may_loop = expected, has_wrappers, may_loop
+        self._wanted: dict[Key, set[Reading]] = {}
+        self._divides_by_a_length = False
+        for denominator in denominators:
+            for reading in (denominator.divisor, denominator.counted):
+                self._wanted.setdefault(reading.key, set()).add(reading)
+            self._divides_by_a_length |= denominator.is_from_python
+        self._first_path: list[Any] | None = None
+
+    @contextmanager
+    def watching(self) -> Iterator[None]:
+        """Raises `NotExact` at the end if this pass went another way than the analysis, or than the first pass."""
+        if self._expected is None and not self._wanted:
+            self.readings.append({})
+            yield
+            return
+        self._calls, self._found, self._path = Counter[tuple[Site, str]](), dict[Reading, Any](), list[Any]()
+        self._has_selected_nothing = False
+        with EagerOperatorMode(self._run):
+            yield
+        self.readings.append({reading: float(value) for reading, value in self._found.items()})
+        if self._expected is not None:
+            self._check(self._expected)
+
+    def _run(self, operator: Any, args: Any, kwargs: dict[str, Any]) -> Any:
+        result, name, expected = operator(*args, **kwargs), name_of_operator(operator), self._expected
+        if name in _MOVES or name.startswith(("profiler::", "prim::")):
+            return result
+        site = current_site()
+        self._calls[site, name] += 1
+        key, arguments = (site, name, self._calls[site, name]), named_arguments(operator, args, kwargs)
+        for reading in self._wanted.get(key, ()):
+            self._found[reading] = _read(reading, arguments, result)
+        if expected is None or site.is_harmless or (self._has_wrappers and is_wrappers_own()):
+            return result
+        place = site, operators.mode_of(name, arguments)
+        if place in expected.first_time_only or (expected.skips_compiled_code and is_in_compiled_code()):
+            return result
+        if not self._path or self._path[-1][0] != place:
+            self._path.append((place, []))
+        if name in _SELECTIONS and not result.numel():
+            self._has_selected_nothing = True
+        elif key in expected.varying:
+            pass
+        elif name == "lift_fresh":
+            self._path[-1][1].append(repr(result.tolist()) if result.numel() <= MOST_CONSTANTS else None)
+        elif name in operators.TAKE_NUMBERS:
+            numbers = [value for argument, value in arguments.items() if argument not in SHAPE_ARGUMENTS]
+            self._path[-1][1].extend(repr(each) for each in numbers if isinstance(each, int | float))
+        return result
+
+    def _check(self, expected: Expected) -> None:
+        if differing := {place for place, _ in self._path} ^ expected.places:
+            raise StaleAnalysis(f"the code at {min(str(site) for site, _ in differing)} runs only for some data")
+        if self._has_selected_nothing and self._divides_by_a_length:
+            raise NotExact("a micro-batch selects nothing, and the count that it divides by may have been clamped")
+        self._first_path = self._path if self._may_loop else self._first_path or self._path
+        for (place, numbers), (first_place, first_numbers) in zip(self._path, self._first_path, strict=False):
+            if place != first_place:
+                raise NotExact(f"micro-batches take different paths at {place[0]}")
+            if set(numbers) != set(first_numbers):
+                raise NotExact(f"a number at {place[0]} differs from one micro-batch to the next")
+        if len(self._path) != len(self._first_path):
+            raise NotExact("micro-batches take paths of different lengths")
+
+
+def _read(reading: Reading, arguments: dict[str, Any], result: Any) -> Any:
+    if reading.what == "total weight":
+        # The kernel adds its weights up in the precision of the scores, which may be too coarse to count in.
+        counted = arguments["target"] != arguments["ignore_index"]
+        return counted.sum() if arguments["weight"] is None else result[1].detach()
+    if reading.what == "elements":
+        return arguments["self"].numel() / max(result.numel(), 1)
+    if reading.what == "rows":
+        return len(arguments["self"])
+    if reading.what == "reciprocal":
+        return 1 / arguments["other"] if arguments["other"] else 0.0
+    value = arguments[reading.what]
+    if isinstance(value, Tensor) and value.requires_grad:
+        raise StaleAnalysis(f"the divisor at {reading.key[0]} has a gradient")
+    return value

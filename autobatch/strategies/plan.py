@@ -1,0 +1,101 @@
+"""The plans by which a batch can be run, cheapest first, and running one."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager
+from dataclasses import dataclass, replace
+from typing import Literal
+
+from torch import nn
+
+from autobatch.data.micro_batches import Batch
+from autobatch.recovery.compilation import uncompiled
+from autobatch.state.saved import SavedState
+from autobatch.step.base import Step
+from autobatch.strategies.analysis.analyse import Analysis
+from autobatch.strategies.checkpoint import can_checkpoint_any, checkpointed
+from autobatch.strategies.chunk import chunked
+from autobatch.strategies.offload import offload_activations
+from autobatch.strategies.recompute import Recompute
+
+Strategy = Literal["whole", "accumulate", "chunk", "checkpoint", "offload", "inexact"]
+# Plans of one stage differ only in their size. Every rank runs a batch in the same stage.
+STAGES = ("accumulate", "chunk", "checkpoint", "nested", "offload", "inexact", "inexact nested")
+_CHUNKS_WHEN_NESTED = 8
+
+
+@dataclass(frozen=True)
+class Plan:
+    """One way to run a batch."""
+
+    stage: str = STAGES[0]
+    micro_batch_size: int | None = None  # None if the function runs once, on the whole batch
+    chunk_size: int | None = None
+    checkpoints: Literal[None, "outermost", "nested"] = None
+    offloads: bool = False
+
+    @property
+    def is_exact(self) -> bool:
+        return not self.stage.startswith("inexact")
+
+    @property
+    def strategy(self) -> Strategy:
+        if not self.is_exact:
+            return "inexact"
+        if self.offloads or self.checkpoints:
+            return "offload" if self.offloads else "checkpoint"
+        return "chunk" if self.chunk_size else "accumulate" if self.micro_batch_size else "whole"
+
+    def rows_at_once(self, batch: Batch) -> int:
+        size = self.micro_batch_size or (None if self.checkpoints else self.chunk_size)
+        return max(batch.sizes(size)) if size else batch.rows
+
+
+WHOLE = Plan()
+
+
+def plans_for(
+    step: Step, batch: Batch, analysis: Analysis, models: list[nn.Module], *, may_accumulate: bool, may_be_inexact: bool
+) -> list[Plan]:
+    """`models` are the outermost modules that the step runs."""
+    sizes, plans = batch.halvings()[1:], [WHOLE]
+    base = Plan(micro_batch_size=sizes[-1] if may_accumulate and sizes else None)
+    if may_accumulate:
+        plans += [Plan(micro_batch_size=size) for size in sizes]
+    elif analysis.chunkable():
+        plans += [Plan("chunk", chunk_size=size) for size in sizes]
+    savings = []
+    if step.is_training and can_checkpoint_any(models, is_nested=False):
+        savings.append(replace(base, stage="checkpoint", checkpoints="outermost"))
+        is_deeper = can_checkpoint_any(models, is_nested=True)
+        chunk_size = sizes[: _CHUNKS_WHEN_NESTED.bit_length() - 1][-1] if plans[-1].chunk_size else None
+        if is_deeper or chunk_size:
+            savings.append(replace(base, stage="nested", checkpoints="nested", chunk_size=chunk_size))
+    if step.is_training and step.model.device.type != "cpu":
+        savings.append(replace([base, *savings][-1], stage="offload", offloads=True))
+    plans += savings
+    if may_be_inexact and not may_accumulate and sizes:
+        plans += [Plan("inexact", size) for size in sizes]
+        plans += [
+            replace(each, stage="inexact nested", micro_batch_size=sizes[-1], chunk_size=None) for each in savings[-1:]
+        ]
+    return plans
+
+
+@contextmanager
+def applied(plan: Plan, batch: Batch, analysis: Analysis, state: SavedState) -> Iterator[None]:
+    """Change the model as the plan says, for one attempt."""
+    recompute = Recompute(state.changing, checks_weights=not state.model.is_sharded)
+    with ExitStack() as stack:
+        # Compiled code would not see the changes, or would be compiled again for each.
+        if plan.checkpoints or plan.chunk_size or plan.offloads or analysis.runs_eagerly:
+            stack.enter_context(uncompiled())
+        if plan.offloads:
+            stack.enter_context(offload_activations())
+        if plan.checkpoints:
+            models = state.inventory.outermost_modules()
+            stack.enter_context(checkpointed(models, recompute, is_nested=plan.checkpoints == "nested"))
+        if plan.chunk_size:
+            stack.enter_context(chunked(analysis.chunkable(), batch, plan.chunk_size, recompute))
+        yield

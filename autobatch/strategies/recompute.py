@@ -1,0 +1,102 @@
+"""Running a forward pass so that backward repeats it, from the same state and with no second effect."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Collection, Iterator, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass
+from itertools import count
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.utils.checkpoint import checkpoint
+
+from autobatch.data.structure import leaves, map_leaves
+from autobatch.state.modules import ModuleState
+from autobatch.state.reachable import objects_near
+from autobatch.state.rng import RandomGenerators, is_generator
+from autobatch.strategies.errors import CannotRecompute
+from autobatch.torch_internals import version_of
+
+
+class _Slot:
+    """Stands for a tensor among a call's arguments."""
+
+    __slots__ = ("index",)
+
+    def __init__(self, index: int) -> None:
+        self.index = index
+
+
+@dataclass(frozen=True)
+class Recompute:
+    """Calls a function that runs some modules, keeping only its inputs for backward."""
+
+    changing: Collection[int] = ()  # the ids of the large tensors that a forward pass may change
+    checks_weights: bool = False  # not for FSDP, which rewrites gathered weights before backward
+
+    def __call__(self, function: Callable[..., Any], modules: Sequence[nn.Module], args: Any, kwargs: Any) -> Any:
+        if not torch.is_grad_enabled():
+            return function(*args, **kwargs)
+        if torch.compiler.is_compiling():  # the compiler traces the function once, so no effect can happen twice
+            return checkpoint(lambda *given: function(*given, **kwargs), *args, use_reentrant=False)
+        tensors: list[Tensor] = []
+        passes = count()
+        template = map_leaves(lambda leaf: _take_out(leaf, tensors), (args, kwargs))
+        opaque = [leaf for _, leaf in leaves(template) if hasattr(leaf, "__dict__") and not isinstance(leaf, nn.Module)]
+        others = (
+            [each for each in objects_near(opaque) if not (callable(each) or isinstance(each, Tensor))]
+            if opaque
+            else []
+        )
+        state = ModuleState(modules, self.changing, others)
+        held = [value for module in modules for value in vars(module).values() if is_generator(value)]
+        generators = RandomGenerators([], [*held, *others])
+        restore_generators = generators.save()
+        weights = [
+            (each, version_of(each))
+            for module in modules
+            for each in module.parameters(recurse=False)
+            if each.requires_grad and self.checks_weights
+        ]
+        inputs = [(tensor, version_of(tensor)) for tensor in tensors if not tensor.is_inference()]
+        first_call = [(args, kwargs)]  # with the caller's own containers, which the function may add to
+
+        def run(*given: Tensor) -> Any:
+            if not next(passes):
+                own_args, own_kwargs = first_call.pop()
+                return function(*own_args, **own_kwargs)
+            if any(version_of(weight) != version for weight, version in weights):
+                raise CannotRecompute("weights are changed between the forward and the backward pass")
+            with _as_before(state, generators, restore_generators):
+                own_args, own_kwargs = map_leaves(lambda x: given[x.index] if isinstance(x, _Slot) else x, template)
+                return function(*own_args, **own_kwargs)
+
+        output = checkpoint(run, *tensors, use_reentrant=False)
+        if any(version_of(tensor) != version for tensor, version in inputs):
+            raise CannotRecompute(f"{type(modules[0]).__name__} changes its input in place")
+        tensors.clear()
+        inputs.clear()
+        return output
+
+
+def _take_out(leaf: Any, tensors: list[Tensor]) -> Any:
+    if not isinstance(leaf, Tensor):
+        return leaf
+    tensors.append(leaf)
+    return _Slot(len(tensors) - 1)
+
+
+@contextmanager
+def _as_before(
+    state: ModuleState, generators: RandomGenerators, restore_generators: Callable[[], object]
+) -> Iterator[None]:
+    """torch sees to its own global generators, but not to Python's, NumPy's or a module's."""
+    return_to_present = generators.save()
+    try:
+        restore_generators()
+        with state.revisited():
+            yield
+    finally:
+        return_to_present()

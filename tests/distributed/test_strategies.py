@@ -1,0 +1,91 @@
+"""The strategies on several ranks, of which one alone is short of memory."""
+
+from types import SimpleNamespace
+
+import pytest
+import torch
+import torch.distributed as dist
+from torch.nn import functional as F
+
+import autobatch
+from tests.checks import assert_within_rounding, weights
+from tests.distributed.test_guard import everyones, on_rank
+from tests.distributed.wrapping import WRAPPERS, batch_for, build, slow_but_for_plain
+from tests.rigs import referee
+
+VARIANTS = slow_but_for_plain([*WRAPPERS, "ddp-static", "ddp-bucket-view", "fsdp1-orig", "fsdp2-checkpoint"])
+
+
+def masked(model, batch):
+    mask = batch[:, 0] > 0.3 * dist.get_rank()
+    return (model(batch)[:, 0].square() * mask).sum() / mask.sum()
+
+
+def compared(model, batch):
+    scores = model(batch)[:, 0]
+    return F.cross_entropy(scores[:, None] * scores, torch.arange(len(scores)))
+
+
+def gathered(model, batch):
+    scores = model(batch)
+    total = scores.detach().square().sum()
+    dist.all_reduce(total)
+    return scores.square().sum() / total
+
+
+def additive_on_one_rank(model, batch):
+    return compared(model, batch) if dist.get_rank() else masked(model, batch)
+
+
+def trained(name, loss, limit_first_rank=None):
+    model, net, optimizer = build(name)
+    step = autobatch.train_step(model, optimizer, exact=True)(lambda batch: loss(model, batch))
+    for index in range(3):
+        batch = batch_for(index, 12 - dist.get_rank())
+        if limit_first_rank is None:
+            loss(model, batch).backward()
+            optimizer.step()
+            optimizer.zero_grad()
+        else:
+            with limit_first_rank(net):
+                step(batch)
+    return weights(model), step
+
+
+@pytest.mark.ranks(2)
+@pytest.mark.parametrize("name", VARIANTS)
+@pytest.mark.parametrize(("loss", "strategy"), [("masked", "accumulate"), ("compared", "chunk")])
+def test_the_update_is_the_undisturbed_one(name, loss, strategy):
+    actual, step = trained(name, globals()[loss], lambda net: on_rank(0, net.units[1].up, above=4))
+    assert everyones((step.strategy, step.stats.recoveries > 0)) == [(strategy, True)] * 2
+    assert_within_rounding(actual, trained(name, globals()[loss])[0])
+
+
+@pytest.mark.ranks(2)
+@pytest.mark.parametrize("name", WRAPPERS)
+@pytest.mark.parametrize("loss", ["gathered", "additive_on_one_rank"])
+def test_ranks_accumulate_only_if_all_may(name, loss):
+    actual, step = trained(name, globals()[loss], lambda net: on_rank(0, net.units[1].up, above=4))
+    assert everyones(step.strategy) == ["chunk"] * 2
+    assert_within_rounding(actual, trained(name, globals()[loss])[0])
+
+
+@pytest.mark.ranks(2)
+@pytest.mark.parametrize("name", WRAPPERS)
+def test_a_batch_that_cannot_be_split_is_checkpointed_on_all(name):
+    results = []
+    for is_short in (False, True):
+        model, _, optimizer = build(name, width=32)
+        batch = SimpleNamespace(x=batch_for(0, 4096, 32))
+        step, held = (
+            autobatch.train_step(model, optimizer)(lambda batch, model=model: model(batch.x).square().mean()),
+            referee.live(),
+        )
+        if not is_short:
+            wanted = referee.peak_of(lambda: step(batch)) - held  # noqa: B023
+        else:
+            with referee.capacity(held + int(wanted * (0.92 if dist.get_rank() else 10))):
+                step(batch)
+        results.append(weights(model))
+    assert everyones(step.strategy) == ["checkpoint"] * 2
+    assert_within_rounding(*results)

@@ -30,6 +30,7 @@ bench: .venv-bench/installed
 	$(DRY_GPU) $(BENCH) -m benchmarks.compiled
 	$(BENCH) -m benchmarks.guard
 	$(BENCH) $(TORCHRUN) -m benchmarks.guard
+	tests/rigs/with-referee $(BENCH) -m benchmarks.strategies
 	tests/rigs/with-referee $(BENCH) -m benchmarks.lengths
 	$(BENCH) -m benchmarks.scaling
 	$(BENCH) -m benchmarks.traffic

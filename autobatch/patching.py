@@ -2,8 +2,12 @@
 
 from __future__ import annotations
 
+import functools
 import threading
+import types
+from collections.abc import Callable
 from itertools import count
+from typing import Any
 from weakref import WeakSet
 
 _ABSENT = object()
@@ -34,3 +38,13 @@ class patched:
                 self._attributes.pop(self._name, None)
             else:
                 self._attributes[self._name] = self._before
+
+
+def as_method(module: Any, function: Callable[..., Any]) -> Callable[..., Any]:
+    """A stand-in for the module's `forward` that looks like it, for libraries that read its signature."""
+
+    @functools.wraps(type(module).forward)
+    def forward(_: object, *args: Any, **kwargs: Any) -> Any:
+        return function(*args, **kwargs)
+
+    return types.MethodType(forward, module)

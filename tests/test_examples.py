@@ -39,14 +39,31 @@ def test_both_ranks_recover(example):
     assert output_of(example, torchrun(2)).count("recoveries=1") == 2
 
 
-@pytest.mark.slow
-def test_distilgpt2():
+def need_distilgpt2():
     import huggingface_hub
 
     try:
         huggingface_hub.hf_hub_download("distilbert/distilgpt2", "model.safetensors")
     except Exception as error:
         pytest.skip(f"the pretrained model cannot be fetched: {error}")
+
+
+@pytest.mark.slow
+def test_contrastive():
+    output = output_of("contrastive.py")
+    assert output.count("by chunk") == 5
+    assert float(output.split()[-1]) < 1e-5
+
+
+@pytest.mark.slow
+def test_generate():
+    need_distilgpt2()
+    assert output_of("generate.py").endswith("By accumulate, 3 at a time. Same as one batch: True\n")
+
+
+@pytest.mark.slow
+def test_distilgpt2():
+    need_distilgpt2()
     output = output_of("distilgpt2.py")
     assert re.match(r"Batch size [1-9]", output)
     assert output.count("tokens, loss") == 3

@@ -109,7 +109,7 @@ def infer_step(
 
     Args:
         join: `join(outputs)` makes the whole batch's output from those of the micro-batches.
-        pad_value: Pads outputs that differ in length. For a model with a generation config, the default is its pad token.
+        pad_value: Pads outputs that differ in length. The default is the pad token of a generation config.
     """
     return _decorator(partial(_infer_step, weight, join, pad_value), [model], locals())
 

@@ -40,7 +40,7 @@ class UnknownUpdates:
     def raise_if_any(self, message: str) -> None:
         if self._optimizer_name is not None:
             raise UpdateInterruptedError(
-                f"Memory ran out after {self._optimizer_name} had stepped inside the step, as from a gradient hook. That "
-                "cannot be undone, so some weights are updated and others not: reload the last checkpoint. Give the "
-                f"optimizer to the decorator instead, or start from a smaller micro_batch_size. The error was: {message}"
+                f"Memory ran out after {self._optimizer_name} had stepped inside the step, as from a gradient hook. "
+                "That cannot be undone, so only some weights are updated: reload the last checkpoint. Give the "
+                f"optimizer to the decorator instead, or use a smaller batch. The error was: {message}"
             )

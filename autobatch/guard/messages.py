@@ -39,8 +39,8 @@ def warn_of_contradiction(reason: str) -> None:
 
 def warn_of_side_effect(name: str) -> None:
     logger.warning(
-        "The step changes `%s`, which belongs to no module. That happens again in each attempt and in each micro-batch. "
-        "To have it happen once, keep it on the model.",
+        "The step changes `%s`, which belongs to no module. That happens again in each attempt and in each "
+        "micro-batch. To have it happen once, keep it on the model.",
         name,
     )
 
@@ -49,7 +49,7 @@ def nothing_fits(progress: Progress, device: str, *, is_exact: bool) -> NothingF
     batch, trials = progress.batch, progress.trials
     cause = f"It raised: {trials[-1].error}" if trials else "It is forecast to need more than memory_limit."
     if is_exact and progress.reason and batch.rows > 1:
-        finding = f"No exact strategy fits this batch's {batch.rows} rows, and a split would be inexact, because {progress.reason}."
+        finding = f"No exact strategy fits this batch's {batch.rows} rows. A split is inexact: {progress.reason}."
         advice = "Use a smaller batch, or pass exact=False to split it all the same"
     else:
         rows = trials[-1].batch_size if trials else min(batch.min_rows, batch.rows)

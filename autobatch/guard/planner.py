@@ -5,6 +5,7 @@ from __future__ import annotations
 import logging
 from collections.abc import Callable
 from dataclasses import dataclass, field, replace
+from functools import partial
 from typing import NamedTuple
 
 from torch.utils.checkpoint import CheckpointError
@@ -64,6 +65,21 @@ class Order(NamedTuple):
     counts_first: bool = False
 
 
+class _Proposal(NamedTuple):
+    """What one rank needs of the next attempt. The largest of each over the ranks is what they agree on."""
+
+    may_split: int
+    stage: int
+    micro_batches: int
+    is_split: int
+    is_unanalysed: int
+    accumulates: int
+    cannot_accumulate: int
+    is_unfit: int
+    needs_reset: int
+    counts_first: int
+
+
 class Planner:
     """Turns the policy's limits, the analysis and a batch's failures into orders."""
 
@@ -81,48 +97,52 @@ class Planner:
 
     def agree(self, progress: Progress, part: Batch, coordinator: Coordinator) -> tuple[Order, Callable[[], None]]:
         """The next order, and a function to call after the attempt. While no rank has had to split, none waits."""
+        is_waiting = self.may_any_rank_split or progress.is_retry or coordinator.world_size == 1
         while True:
-            is_waiting = self.may_any_rank_split or progress.is_retry or coordinator.world_size == 1
             plan = self._choose(progress, coordinator) if is_waiting else WHOLE
-            count = len(part.sizes(plan.micro_batch_size)) if plan.micro_batch_size else 1
-            accumulates, cannot = count > 1 and plan.is_exact, progress.analysis and not self._may_accumulate(progress)
-            result = coordinator.begin(
-                self._policy.is_limited or self._forecasts is not None,
-                STAGES.index(plan.stage),
-                count,
-                plan != WHOLE,
-                progress.analysis is None,
-                accumulates,
-                bool(cannot and progress.batch.rows > 1),
-                progress.is_unfit,
-                progress.needs_reset,
-                self._counts_first,
-            )
-
-            def finish(result: Callable[[], list[int]] = result) -> None:
-                self.may_any_rank_split = bool(result()[0])
-
+            if coordinator.world_size == 1 and plan == WHOLE and not progress.is_unfit:
+                return Order(WHOLE), _nothing
+            result = coordinator.begin(*self._proposal(plan, progress, part))
+            finish = partial(self._note_limits, result)
             if not is_waiting:
                 return Order(WHOLE), finish
-            _, stage, count, is_split, is_unanalysed, accumulates, cannot, is_skipped, needs_reset, counts_first = (
-                result()
-            )
-            if is_split and is_unanalysed and not is_skipped:
-                coordinator.cancel()
-                self._analysis(progress, coordinator)
-            elif accumulates and cannot and not is_skipped:
-                coordinator.cancel()
-                self._refuse(progress, progress.reason or "it is not exact on another rank")
-            else:
+            agreed = _Proposal(*result())
+            if agreed.is_unfit or not (
+                agreed.is_split and (agreed.is_unanalysed or (agreed.accumulates and agreed.cannot_accumulate))
+            ):
                 break
-        progress.needs_reset = False
-        if stage != STAGES.index(plan.stage):
-            own = [each for each in self._plans(progress) if each.stage == STAGES[stage]]
-            plan = replace(own[0] if own else plan, stage=STAGES[stage], micro_batch_size=plan.micro_batch_size)
+            coordinator.cancel()  # some rank cannot follow yet, so all choose again
+            if agreed.is_unanalysed:
+                self._analysis(progress, coordinator)
+            else:
+                self._refuse(progress, progress.reason or "it is not exact on another rank")
+        progress.needs_reset, stage, count = False, STAGES[agreed.stage], agreed.micro_batches
+        if stage != plan.stage:
+            own = [each for each in self._plans(progress) if each.stage == stage]
+            plan = replace(own[0] if own else plan, stage=stage, micro_batch_size=plan.micro_batch_size)
         if count > 1:
             plan = replace(plan, micro_batch_size=part.agreed_sizes(plan.micro_batch_size, count)[0])
-        is_several = coordinator.world_size > 1
-        return Order(plan, count, bool(is_skipped), bool(needs_reset and is_several), bool(counts_first)), finish
+        needs_reset = bool(agreed.needs_reset) and coordinator.world_size > 1
+        return Order(plan, count, bool(agreed.is_unfit), needs_reset, bool(agreed.counts_first)), finish
+
+    def _proposal(self, plan: Plan, progress: Progress, part: Batch) -> _Proposal:
+        count = len(part.sizes(plan.micro_batch_size)) if plan.micro_batch_size else 1
+        return _Proposal(
+            may_split=self._policy.is_limited or self._forecasts is not None,
+            stage=STAGES.index(plan.stage),
+            micro_batches=count,
+            is_split=plan != WHOLE,
+            is_unanalysed=progress.analysis is None,
+            accumulates=count > 1 and plan.is_exact,
+            # A single row is its own only micro-batch, whatever the loss.
+            cannot_accumulate=not self._may_accumulate(progress) and progress.batch.rows > 1,
+            is_unfit=progress.is_unfit,
+            needs_reset=progress.needs_reset,
+            counts_first=self._counts_first,
+        )
+
+    def _note_limits(self, result: Callable[[], list[int]]) -> None:
+        self.may_any_rank_split = bool(_Proposal(*result()).may_split)
 
     def _choose(self, progress: Progress, coordinator: Coordinator) -> Plan:
         policy = self._policy
@@ -161,6 +181,8 @@ class Planner:
         if analysis is None:
             analysis, progress.needs_reset = self.analyses.make(progress.batch, coordinator), True
             progress.analyses_made += 1
+            if analysis.reason is not None:
+                logger.info("Gradient accumulation is not known to be exact, because %s.", analysis.reason.text)
         if self._pause and progress.refusal is None:
             self._pause, progress.refusal = self._pause - 1, self._refusal
         progress.analysis = analysis
@@ -265,6 +287,10 @@ class Planner:
     def record_success(self, order: Order) -> None:
         if order.micro_batches > 1 and order.plan.is_exact:
             self._next_pause = 0
+
+
+def _nothing() -> None:
+    """A single process has no agreement to finish."""
 
 
 def is_from_recomputing(kind: type[BaseException], message: str) -> bool:

@@ -22,7 +22,7 @@ from autobatch.step.weights import Weight, check_weight, shares_by
 
 @dataclass
 class TrialRun:
-    """A step that is run only to be measured or analysed, and then undone. A guarded step inside it does not recover."""
+    """A step that is only measured or analysed, and then undone. A guarded step inside it does not recover."""
 
     has_left_gradients: bool = False
     is_analysis: bool = False

@@ -12,7 +12,7 @@ import torch
 from torch import nn
 
 from autobatch.distributed.model import is_wrapper_module, unwrapped
-from autobatch.patching import patched
+from autobatch.patching import as_method, patched
 from autobatch.strategies.recompute import Recompute
 
 _FEWEST_LAYERS = 4  # in a row, for segments of them to save anything
@@ -23,7 +23,7 @@ def checkpointed(roots: list[nn.Module], recompute: Recompute, *, is_nested: boo
     """Checkpoint the outermost blocks of these models or, if `is_nested`, also the blocks within blocks."""
     with ExitStack() as stack:
         for module, forward in _replacements(roots, recompute, is_nested=is_nested):
-            stack.enter_context(patched(module, "forward", forward))
+            stack.enter_context(patched(module, "forward", as_method(module, forward)))
         yield
 
 

@@ -7,7 +7,7 @@ from __future__ import annotations
 
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
-from functools import partial, update_wrapper
+from functools import partial
 from typing import Any
 
 import torch
@@ -15,8 +15,9 @@ from torch import nn
 
 from autobatch.data.micro_batches import Batch
 from autobatch.data.structure import Path, children, leaves, rebuild
-from autobatch.patching import patched
+from autobatch.patching import as_method, patched
 from autobatch.strategies.analysis.chunkable import Chunking, Signature, signature_of
+from autobatch.strategies.analysis.sites import current_site
 from autobatch.strategies.errors import NotExact
 from autobatch.strategies.observer import Observer
 from autobatch.strategies.recompute import Recompute
@@ -53,14 +54,15 @@ def chunked(
             own_args, own_kwargs = _replaced(
                 (args, kwargs), lambda path, leaf, i=index: parts[path][i] if path in parts else leaf
             )
-            with observer.watching():
+            with observer.watching(current_site()):
                 outputs.append(recompute(partial(inside, forward), inner, own_args, own_kwargs))
         return _joined(outputs, chunking)
 
     with ExitStack() as stack:
         for module in modules:
-            forward = update_wrapper(partial(in_chunks, module, module.forward), module.forward, updated=())
-            stack.enter_context(patched(module, "forward", forward))
+            stack.enter_context(
+                patched(module, "forward", as_method(module, partial(in_chunks, module, module.forward)))
+            )
         yield
 
 

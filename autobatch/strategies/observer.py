@@ -22,8 +22,8 @@ from autobatch.torch_internals import EagerOperatorMode, name_of_operator, named
 _MOVES = operators.COPIES | operators.RESHAPES | operators.PERMUTATIONS | operators.UNINITIALIZED
 _MOVES |= {"slice", "select", "expand", "cat", "unbind", "as_strided", "set", "export", "written through a view"}
 _SELECTIONS = ("index", "masked_select", "nonzero")
-# A line of code, with the mode of its operator.
-Place = tuple[Site, object]
+# A line of code, with the mode of its operator. None is the line that called a module, whichever that was.
+Place = tuple[Site | None, object]
 
 
 @dataclass(frozen=True)
@@ -36,10 +36,12 @@ class Expected:
     skips_compiled_code: bool = False
 
 
-def places_of(ops: Iterable[Op], *, skips_compiled_code: bool = False) -> frozenset[Place]:
+def places_of(ops: Iterable[Op], *, skips_compiled_code: bool = False, caller: Site | None = None) -> frozenset[Place]:
     counted = (op for op in ops if op.name not in _MOVES and not (op.key[0].is_harmless or op.is_wrappers_own))
     kept = (op for op in counted if not (skips_compiled_code and op.is_compiled))
-    return frozenset((op.key[0], operators.mode_of(op.name, op.arguments)) for op in kept)
+    return frozenset(
+        (None if op.key[0] == caller else op.key[0], operators.mode_of(op.name, op.arguments)) for op in kept
+    )
 
 
 class Observer:
@@ -67,14 +69,14 @@ class Observer:
         self._first_path: list[Any] | None = None
 
     @contextmanager
-    def watching(self) -> Iterator[None]:
+    def watching(self, caller: Site | None = None) -> Iterator[None]:
         """Raises `NotExact` at the end if this pass went another way than the analysis, or than the first pass."""
         if self._expected is None and not self._wanted:
             self.readings.append({})
             yield
             return
         self._calls, self._found, self._path = Counter[tuple[Site, str]](), dict[Reading, Any](), list[Any]()
-        self._has_selected_nothing = False
+        self._has_selected_nothing, self._caller = False, caller
         with EagerOperatorMode(self._run):
             yield
         self.readings.append({reading: float(value) for reading, value in self._found.items()})
@@ -92,9 +94,10 @@ class Observer:
             self._found[reading] = _read(reading, arguments, result)
         if expected is None or site.is_harmless or (self._has_wrappers and is_wrappers_own()):
             return result
-        place = site, operators.mode_of(name, arguments)
+        place: Place = site, operators.mode_of(name, arguments)
         if place in expected.first_time_only or (expected.skips_compiled_code and is_in_compiled_code()):
             return result
+        place = None if site == self._caller else site, place[1]
         if not self._path or self._path[-1][0] != place:
             self._path.append((place, []))
         if name in _SELECTIONS and not result.numel():

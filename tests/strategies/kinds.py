@@ -186,6 +186,12 @@ def confident_pseudo_labels(model, batch):
 
 
 @kind("accumulate")
+def policy_gradient(model, batch):
+    policy = torch.distributions.Categorical(logits=model(batch["x"]))
+    return -(policy.log_prob(batch["y"]) * batch["reward"][:, None]).mean() - 0.01 * policy.entropy().mean()
+
+
+@kind("accumulate")
 def gradient_penalty(model, batch):
     x = batch["x"].clone().requires_grad_()
     (gradient,) = torch.autograd.grad(model(x).sum(), x, create_graph=True)
@@ -381,6 +387,22 @@ def rescaled_if_any_is_large(model, batch):
 @kind("chunk")
 def a_branch_on_a_count(model, batch):
     return each_token(model, batch).mean() * (3 if (batch["y"][:, 0] > 0).sum() > 26 else 1)
+
+
+@kind("chunk")
+def only_the_first_rows_have_labels(model, batch):
+    return each_token(model, batch)[:16].mean()
+
+
+@kind("chunk")
+def over_at_least_eight_rows(model, batch):
+    return each_token(model, batch).sum() / max(len(batch["x"]), 8)
+
+
+@kind("chunk")
+def a_term_for_large_batches(model, batch):
+    losses = each_token(model, batch)
+    return losses.mean() + losses.var() if len(losses) > 30 else losses.mean()
 
 
 @kind("chunk")

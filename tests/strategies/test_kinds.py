@@ -1,6 +1,7 @@
 """Every kind of step gets the whole batch's gradient and state, in 40% of the memory that it wants."""
 
 import copy
+import functools
 import gc
 
 import pytest
@@ -23,13 +24,14 @@ def test_the_gradient_loss_and_state_are_the_whole_batchs(name):
     plain = kind.model()
     model, expected, wanted = copy.deepcopy(plain), [], 0
     seed_everything(1)
+
+    def undisturbed(batch):
+        (loss := total(kind.loss(plain, batch))).backward()
+        expected.append(loss.detach())
+
     for batch in batches:
-        held, losses = referee.live(), []
-        wanted = max(
-            wanted,
-            referee.peak_of(lambda: losses.append(total(kind.loss(plain, batch))) or losses[0].backward()) - held,
-        )
-        expected.append(losses.pop().detach())
+        held = referee.live()
+        wanted = max(wanted, referee.peak_of(functools.partial(undisturbed, batch)) - held)
     step = autobatch.train_step(model)(lambda batch: kind.loss(model, batch))
     seed_everything(1)
     gc.collect()

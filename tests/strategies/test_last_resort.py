@@ -251,9 +251,8 @@ def test_under_a_scaler_and_compiled(name, setting):
 
     def limited(batch):
         """As if only half the rows fitted, unless the blocks are recomputed."""
-        if len(batch["x"]) > 24 and not any("forward" in vars(module) for module in model.blocks):
-            if "forward" not in vars(model):
-                raise torch.OutOfMemoryError("CUDA out of memory.")
+        if len(batch["x"]) > 24 and not any("forward" in vars(module) for module in (model, *model.blocks)):
+            raise torch.OutOfMemoryError("CUDA out of memory.")
         return loss(run, batch)
 
     step = autobatch.train_step(run, exact=True, **options)(limited)

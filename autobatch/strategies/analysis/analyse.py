@@ -18,7 +18,7 @@ from autobatch.data.micro_batches import Batch
 from autobatch.data.structure import leaves
 from autobatch.state.saved import SavedState
 from autobatch.step.base import Step
-from autobatch.strategies.analysis.checks import compare_with_parts
+from autobatch.strategies.analysis.checks import compare_with_full_size, compare_with_parts
 from autobatch.strategies.analysis.chunkable import Chunking, Signature, bytes_outside, find_chunkable
 from autobatch.strategies.analysis.dataflow import Dataflow
 from autobatch.strategies.analysis.outputs import OutputReader
@@ -158,12 +158,14 @@ def _analyse_layout(step: Step, batch: Batch, state: SavedState, first_row: int)
         if problem is not None:
             analysis.reason = problem._replace(text=doubts[0].text) if doubts and problem.is_certain else problem
             break
+    if analysis.reason is None and not doubts and not is_users:
+        analysis.reason = compare_with_full_size(runner, batch, row, traces[2], sizes.large)
     analysis.expected = None if doubts else analysis.expected
     return analysis
 
 
 def _trace(runner: Runner, batch: Batch, sizes: Sizes, is_fake: bool, first_row: int) -> tuple[list[Run], int]:
-    """A first run, which may fill caches, and the two that are compared. Rows in which nothing counts are passed over."""
+    """A first run, which may fill caches, and the two to compare. Rows in which nothing counts are passed over."""
     stride = max(batch.rows // _MOST_ROWS_TRIED, 1)
     for row in [(first_row + stride * index) % batch.rows for index in range(min(_MOST_ROWS_TRIED, batch.rows))]:
         first = runner.run(batch.copies_of(row, sizes.small), is_fake=is_fake)
@@ -196,9 +198,9 @@ def _read(small: Run, large: Run, batch: Batch, sizes: Sizes) -> tuple[Analysis,
     explained = {each.counted.key for each in denominators}
     for pair in flow.exports:  # Python may compare a count with anything, and a part's count is not the whole's
         value, is_explained = pair.inputs[0].value, pair.large.key in explained or id(pair) in reader.returned_exports
-        if value.kind is Kind.SUM and not (value.denominators or is_explained or pair.inputs[0].ref.requires_grad):
-            if not isinstance(pair.large.result, bool):
-                reader.reasons.append(Reason(f"a count over the batch leaves torch at {pair.large.key[0]}", False))
+        is_count = value.kind is Kind.SUM and not (value.denominators or pair.inputs[0].ref.requires_grad)
+        if is_count and not is_explained and not isinstance(pair.large.result, bool):
+            reader.reasons.append(Reason(f"a count over the batch leaves torch at {pair.large.key[0]}", False))
     reader.reasons += filter(None, (misalignment, flow.branch, flow.reappearing_export()))
     ops = large.trace.ops
     hidden = {op.key for op in ops if op.is_compiled}

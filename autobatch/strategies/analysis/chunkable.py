@@ -116,7 +116,7 @@ def _chunking(
     has_written = any(large.start <= position < large.stop for position in flow.large.state_writes)
     if has_escaped or has_written or large.has_changed_inputs or not outputs:
         return None
-    return Chunking(inputs, outputs, Expected(places_of(ops), first_time_only, flow.varying()))
+    return Chunking(inputs, outputs, Expected(places_of(ops, caller=large.caller), first_time_only, flow.varying()))
 
 
 def _row_axes(small: dict[Path, Any], large: dict[Path, Any], flow: Dataflow) -> dict[Path, int] | None:

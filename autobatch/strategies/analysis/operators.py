@@ -26,7 +26,8 @@ POINTWISE = _names(
     "copy fill masked_fill where native_dropout bernoulli normal poisson hardswish hardsigmoid hardtanh leaky_relu elu "
     "celu softplus softshrink hardshrink mish silu gelu threshold log_sigmoid_forward _prelu_kernel floor_divide rsub "
     "polar complex view_as_real view_as_complex __and__ __or__ __xor__ __iand__ __ior__ __lshift__ __rshift__ "
-    "leaky_relu_backward elu_backward softplus_backward hardtanh_backward _conj fake_quantize_per_tensor_affine_cachemask"
+    "leaky_relu_backward elu_backward softplus_backward hardtanh_backward _conj "
+    "fake_quantize_per_tensor_affine_cachemask"
 )
 # Through these, a number from Python can enter the result.
 TAKE_NUMBERS = _names(
@@ -40,6 +41,7 @@ POINTWISE_LOSSES = _names(
 CLASS_LOSSES = _names("nll_loss_forward nll_loss2d_forward multi_margin_loss multilabel_margin_loss_forward")
 # These work along their `dim` or `dims`, or along all dimensions if that is empty, and treat the others apart.
 ALONG_DIMS = _names(
+    "_is_all_true _is_any_true "
     "sum nansum mean prod amax amin max min argmax argmin any all count_nonzero logsumexp var std var_mean std_mean "
     "linalg_vector_norm norm median kthvalue aminmax _softmax _safe_softmax _log_softmax cumsum cumprod cummax cummin "
     "logcumsumexp sort topk flip roll glu select slice split split_with_sizes unsafe_split unbind unfold cat stack "

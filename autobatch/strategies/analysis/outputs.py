@@ -44,11 +44,12 @@ class OutputReader:
         ):
             self._note_items(large)
             return Rule("items")
-        if (entries := children(large)) is not None and (others := children(small) or {}).keys() == entries.keys():
-            if not (is_sequence(large) and any(pair.large.result == large for pair in self._exported_lists())):
-                return Rule(
-                    "fields", fields={key: self.rule_for(others[key], entries[key], (*path, key)) for key in entries}
-                )
+        entries, others = children(large), children(small) or {}
+        is_exported = is_sequence(large) and any(pair.large.result == large for pair in self._exported_lists())
+        if entries is not None and others.keys() == entries.keys() and not is_exported:
+            return Rule(
+                "fields", fields={key: self.rule_for(others[key], entries[key], (*path, key)) for key in entries}
+            )
         return self._for_plain(small, large, path)
 
     def _exported_lists(self) -> list[Any]:
@@ -83,12 +84,14 @@ class OutputReader:
         is_growing = (
             isinstance(large, int | float) and isinstance(small, int | float) and self._flow.sizes.grows(small, large)
         )
-        exports = [pair for pair in exports if type(large) is not int or type(pair.large.result) is not float]
-        numbers = [pair.inputs[0].value for pair in exports]
-        if is_growing and not self._misalignment and all(d.is_by_rows for each in numbers for d in each.denominators):
-            if all(each.kind is Kind.SUM for each in numbers):
-                self.returned_exports.update(map(id, exports))
-                return Rule("sum")
+        # The number of rows, or a product of it with means over rows.
+        values = (
+            set() if type(large) is int and large == self._flow.sizes.large else {p.inputs[0].value for p in exports}
+        )
+        is_linear = all(each.kind is Kind.SUM and all(d.is_by_rows for d in each.denominators) for each in values)
+        if is_growing and is_linear and not self._misalignment:
+            self.returned_exports.update(map(id, exports if values else ()))
+            return Rule("sum")
         self.reasons.append(Reason(f"{name_of(path, 'output')} cannot be put together from its parts"))
         return Rule("sum" if is_growing else "guess")
 

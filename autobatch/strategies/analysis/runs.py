@@ -157,7 +157,7 @@ def _sample(parameter: Tensor) -> Tensor:
 
 
 def _changes(module: nn.Module, saved: ModuleState, trace: Trace) -> Iterator[tuple[str, bool]]:
-    """The attributes that hold something else than before. A weight worked out anew, or an equal table, is no change."""
+    """The attributes that now hold something else. A weight worked out anew, or an equal table, is no change."""
     if any(base.__module__.startswith("torchmetrics.") for base in type(module).__mro__):
         return  # it adds micro-batches up by itself
     for name, old, new in saved.attributes.changes():

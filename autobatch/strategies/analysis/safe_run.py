@@ -7,6 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from autobatch.strategies.analysis.sites import is_wrappers_own
 from autobatch.torch_internals import fake_tensor_mode, name_of_operator, named_arguments, tensors_among
 
 # What a random operator gives instead. Dropout keeps everything, and nothing is zero, so that every term counts.
@@ -14,16 +15,18 @@ _FIXED = {"bernoulli": 1, "exponential": 1, "normal": 0.5, "randn": 0.5, "rand":
 
 
 class SafeRunner:
-    """With `is_fake`, whatever depends on a trainable tensor is only a shape, and takes no memory."""
+    """With `is_fake`, whatever depends on a parameter is only a shape, and takes no memory."""
 
     def __init__(self, *, is_fake: bool = False) -> None:
         self._fake_mode = fake_tensor_mode() if is_fake else None
+        self.has_made_up_numbers = False
 
     def run(self, operator: Any, args: Any, kwargs: dict[str, Any]) -> Any:
         name, given = name_of_operator(operator), named_arguments(operator, args, kwargs)
         tensors = tensors_among((args, kwargs))
-        if self._fake_mode is not None and any(each.requires_grad or hasattr(each, "fake_mode") for each in tensors):
+        if self._fake_mode is not None and any(map(_makes_fakes, tensors)) and not is_wrappers_own():
             if name == "_local_scalar_dense":
+                self.has_made_up_numbers = True
                 return torch.zeros((), dtype=args[0].dtype).item()
             with self._fake_mode:
                 return operator(*args, **kwargs)
@@ -41,6 +44,10 @@ class SafeRunner:
         elif name == "multinomial" and given["num_samples"] <= given["self"].shape[-1]:
             result.copy_(given["self"].topk(given["num_samples"]).indices)
         return result
+
+
+def _makes_fakes(tensor: Tensor) -> bool:
+    return tensor.requires_grad or isinstance(tensor, torch.nn.Parameter) or hasattr(tensor, "fake_mode")
 
 
 def _indices_in_range(name: str, given: dict[str, Any]) -> dict[str, Any]:

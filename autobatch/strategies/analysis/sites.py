@@ -33,7 +33,13 @@ class Site(NamedTuple):
 @cache
 def _is_passed_over(module: str) -> bool:
     return module.partition(".")[0] in ("torch", "contextlib") or module.startswith(
-        ("autobatch.strategies", "autobatch.torch_internals", "autobatch.state", "autobatch.distributed")
+        (
+            "autobatch.strategies",
+            "autobatch.torch_internals",
+            "autobatch.patching",
+            "autobatch.state",
+            "autobatch.distributed",
+        )
     )
 
 

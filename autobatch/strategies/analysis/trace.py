@@ -66,6 +66,7 @@ class ModuleCall:
     """One call of a module: its range of operators, and the leaves that went in and came out."""
 
     module: nn.Module
+    caller: Site
     start: int
     inputs: dict[Path, Any]
     stop: int | None = None  # None if it raised
@@ -82,7 +83,7 @@ class Trace:
         self.contents: dict[int, Any] = {}  # of indices and small constants, by the id of their ref
         self.state_writes: list[int] = []  # positions of the operators that wrote to tensors from before the run
         self.has_gradient_hooks = False
-        self._backup, self._runner = backup, SafeRunner(is_fake=is_fake)
+        self._backup, self.runner = backup, SafeRunner(is_fake=is_fake)
         self._ids, self._calls_at = count(), Counter[tuple[Site, str]]()
         self._known = WeakIdKeyDictionary()  # for each tensor: its id, and how many writes its storage had had
         self._writes: WeakKeyDictionary[UntypedStorage, list[Ref]] = WeakKeyDictionary()
@@ -114,7 +115,7 @@ class Trace:
 
         def enter(module: nn.Module, args: Any, kwargs: Any) -> None:
             inputs = self._described((args, kwargs))
-            running.append(ModuleCall(module, len(self.ops), inputs))
+            running.append(ModuleCall(module, current_site(), len(self.ops), inputs))
             self.calls.append(running[-1])
 
         def leave(module: nn.Module, args: Any, kwargs: Any, output: Any) -> None:
@@ -163,7 +164,7 @@ class Trace:
         ):
             for tensor in tensors_among(given.get(key)):
                 self._keep_contents(tensor, _MOST_INDICES)
-        result = self._runner.run(operator, args, kwargs)
+        result = self.runner.run(operator, args, kwargs)
         outputs = tensors_among(result)
         if name in operators.COPIES and outputs[0].is_floating_point() >= args[0].is_floating_point():
             self._define(outputs[0], is_new=name not in ("detach", "alias"), identity=arguments["self"].id)

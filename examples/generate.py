@@ -32,6 +32,5 @@ batch, guarded = tokenizer(prompts, padding=True, return_tensors="pt"), autobatc
 with inject_oom(model.lm_head, above=3):  # stands in for a small GPU
     sequences = guarded(batch)
 print(*map(repr, tokenizer.batch_decode(sequences, skip_special_tokens=True)), sep="\n")
-print(
-    f"By {guarded.strategy}, {guarded.micro_batch_size} at a time. Same as one batch: {sequences.equal(complete(batch))}"
-)
+is_same = sequences.equal(complete(batch))
+print(f"By {guarded.strategy}, {guarded.micro_batch_size} at a time. Same as one batch: {is_same}")

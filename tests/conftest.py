@@ -2,6 +2,7 @@
 
 import gc
 import inspect
+import signal
 
 import pytest
 import torch
@@ -14,11 +15,11 @@ settings.register_profile(
     derandomize=True,
     deadline=None,
     database=None,
-    phases=["explicit", "generate"],
     suppress_health_check=list(HealthCheck),
 )
 settings.load_profile("seeded")
 torch.set_num_threads(1)
+signal.signal(signal.SIGINT, signal.default_int_handler)  # a shell starts background jobs with Ctrl-C ignored
 _TIMEOUT_SECONDS = 200
 _pools = {}
 

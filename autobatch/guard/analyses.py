@@ -25,7 +25,12 @@ class _Entry:
 
     analysis: Analysis
     lifetime: int
+    cost: float  # of the batch that was analysed
     uses: int = 0
+
+    def is_expired(self, batch: Batch) -> bool:
+        may_fit_now = self.analysis.is_out_of_memory and batch.cost < self.cost
+        return self.analysis.reason is not None and (self.uses > self.lifetime or may_fit_now)
 
 
 class Analyses:
@@ -47,29 +52,31 @@ class Analyses:
         if (entry := self._entries.get(structure_of(batch.inputs))) is None:
             return None
         entry.uses += 1
-        layout, is_expired = entry.analysis.layout, entry.analysis.reason is not None and entry.uses > entry.lifetime
-        return None if is_expired or (layout is not None and layout.rows(batch.inputs) is None) else entry.analysis
+        layout = entry.analysis.layout
+        is_other_layout = layout is not None and layout.rows(batch.inputs) is None
+        return None if is_other_layout or entry.is_expired(batch) else entry.analysis
 
     def make(self, batch: Batch, coordinator: Coordinator) -> Analysis:
         """Analyse on this rank alone. The model is reset, and everything else is left as it was."""
         self._count += 1
-        with closing(self._saver.save(batch, on_device=False)) as state:
+        release = self._step.model.memory.release
+        with closing(retry_once(lambda: self._saver.save(batch, on_device=False), release)) as state:
             try:
-                state.free_gradients()
-                state.model.reset()
+                retry_once(state.free_gradients, release)
+                retry_once(state.model.reset, release)
                 with coordinator.local_collectives(), uncompiled():
                     analysis = analyse(self._step, batch.with_layout(None), state, first_row=self._count - 1)
                 unrestored = [name for name, is_result in state.variables.changes() if not is_result]
             finally:
-                retry_once(lambda: state.restore(with_gradients=True, all_variables=True), state.model.memory.release)
+                retry_once(lambda: state.restore(with_gradients=True, all_variables=True), release)
         self.unrestored = self.unrestored or unrestored
         if analysis.layout is not None or batch.splitter.split is not None:
             earlier = self._entries.pop(form := structure_of(batch.inputs), None)
             if len(self._entries) >= _FORMS_KEPT:
                 del self._entries[next(iter(self._entries))]
             is_expiry = earlier is not None and earlier.uses > earlier.lifetime
-            first = 1 if analysis.is_out_of_memory else _FIRST_EXPIRY  # other batches may have shorter rows
+            first = 1 if analysis.is_out_of_memory else _FIRST_EXPIRY  # the shortage may pass
             lifetime = max(2 * earlier.lifetime, first) if earlier and is_expiry else first
-            self._entries[form] = _Entry(analysis, lifetime)
+            self._entries[form] = _Entry(analysis, lifetime, batch.cost)
             self._modules_key = self._saver.modules_key
         return analysis

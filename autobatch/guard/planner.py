@@ -150,6 +150,8 @@ class Planner:
             return progress.again
         is_whole_in_question = progress.failed is None and self._forecasts is None
         if is_whole_in_question and policy.allows_whole(progress.batch) and not self._start:
+            if coordinator.world_size > 1:  # another rank may split, and then need not wait for this one's analysis
+                self._recall_analysis(progress)
             return WHOLE
         self._analysis(progress, coordinator)
         batch, plans = progress.batch, self._plans(progress)
@@ -175,14 +177,20 @@ class Planner:
         return plan or WHOLE
 
     def _analysis(self, progress: Progress, coordinator: Coordinator) -> None:
-        if progress.analysis is not None:
-            return
-        analysis = None if progress.analyses_made else self.analyses.known(progress.batch)
-        if analysis is None:
+        self._recall_analysis(progress)
+        if progress.analysis is None:
             analysis, progress.needs_reset = self.analyses.make(progress.batch, coordinator), True
             progress.analyses_made += 1
             if analysis.reason is not None:
                 logger.info("Gradient accumulation is not known to be exact, because %s.", analysis.reason.text)
+            self._use(analysis, progress)
+
+    def _recall_analysis(self, progress: Progress) -> None:
+        is_unanalysed = progress.analysis is None and not progress.analyses_made
+        if is_unanalysed and (analysis := self.analyses.known(progress.batch)) is not None:
+            self._use(analysis, progress)
+
+    def _use(self, analysis: Analysis, progress: Progress) -> None:
         if self._pause and progress.refusal is None:
             self._pause, progress.refusal = self._pause - 1, self._refusal
         progress.analysis = analysis

@@ -62,7 +62,7 @@ def roll_back(state: SavedState) -> None:
     retry_once(reset_and_restore, state.model.memory.release)
 
 
-def retry_once(action: Callable[[], None], make_room: Callable[[], object]) -> None:
+def retry_once(action: Callable[[], Result], make_room: Callable[[], object]) -> Result:
     """For work that issues no collective, can be repeated, and has no smaller form."""
     try:
         return action()

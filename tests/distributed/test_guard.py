@@ -195,7 +195,7 @@ def test_custom_step_never_updates_from_a_placeholders_zeros(name):
             optimizer.zero_grad()
 
         if is_guarded:
-            with on_rank(1, net.stem, phase="backward", above=3) as fault:
+            with on_rank(1, net, phase="backward", above=3) as fault:  # in a submodule, chunks would avoid it
                 autobatch.custom_step(model, optimizer)(update)(batch_for(0))
             assert any(everyones(fault.fired))
         else:
@@ -249,7 +249,8 @@ def test_a_healthy_step_agrees_twice_and_ddp_reduces_only_the_last_micro_batch()
         mock.patch("autobatch.distributed.abort.CollectiveLog.request_abort", side_effect=AssertionError),
     ):
         step(batch_for(1))
-    assert (step.micro_batch_size, calls.call_count, sum(reductions)) == (2, 2, 1)
+    counts = step.micro_batch_size, calls.call_count, sum(reductions)
+    assert counts == (2, 2, 1)
 
 
 @pytest.mark.ranks(3)
@@ -258,7 +259,8 @@ def test_a_healthy_step_agrees_twice_and_ddp_reduces_only_the_last_micro_batch()
 @no_rank_times_out()
 def test_an_error_on_one_rank_is_an_error_on_all_which_can_then_go_on(name, fault):
     model, net, optimizer = build(name)
-    step = autobatch.train_step(model, optimizer)(sweep.loss_of(model))
+    weight = (lambda batch: -1 if batch.isnan().any() else len(batch)) if fault == "bad batch" else None
+    step = autobatch.train_step(model, optimizer, weight=weight)(sweep.loss_of(model))
     own_error, cause, plant = {
         "user": (
             KeyError,
@@ -275,11 +277,11 @@ def test_an_error_on_one_rank_is_an_error_on_all_which_can_then_go_on(name, faul
             "UpdateInterruptedError",
             lambda: optimizer.register_step_pre_hook(mock.Mock(side_effect=oom())),
         ),
-        "bad batch": (autobatch.InvalidArgumentError, "cannot be split", mock.MagicMock),
+        "bad batch": (autobatch.InvalidArgumentError, "InvalidArgumentError: weight", mock.MagicMock),
     }[fault]
     if dist.get_rank() == 1:
         with plant(), pytest.raises(own_error):
-            step(None if fault == "bad batch" else batch_for(0))
+            step(batch_for(0) * torch.nan if fault == "bad batch" else batch_for(0))
     else:
         with pytest.raises(autobatch.RankFailedError, match=f"Rank 1 raised .*{cause}"):
             [step(batch_for(index)) for index in range(2)]

@@ -229,7 +229,7 @@ def test_nothing_fits_or_the_batch_is_skipped():
         autobatch.NothingFitsError, match=r"micro-batch of 4 of this batch's 8 rows.*CUDA out of"
     ) as raised:
         twins.step(batch_of(8))
-    assert [trial.batch_size for trial in raised.value.report.trials] == [8, 4, 4]
+    assert [trial.batch_size for trial in raised.value.report.trials] == [8, 4, 4, 4]  # once with checkpointing
     assert_identical(state_of(twins.model), before)
 
     twins = Twins(limit=0, on_unfit="skip")

@@ -9,6 +9,7 @@ import torch
 from hypothesis import given
 from hypothesis import strategies as st
 from torch import nn
+from torch._subclasses.fake_tensor import is_fake
 
 import autobatch
 from autobatch.data.micro_batches import halvings, micro_batch_sizes
@@ -26,9 +27,10 @@ def limited_to(tokens, exponent=1):
     @autobatch.train_step(model)
     def step(batch):
         shapes.append(tuple(batch.shape))
-        if batch.shape[0] * batch.shape[1] ** exponent > tokens[0]:
+        loss = model(batch[:, :1]).mean()
+        if batch.shape[0] * batch.shape[1] ** exponent > tokens[0] and not is_fake(loss):  # fakes take no memory
             raise oom()
-        return model(batch[:, :1]).mean()
+        return loss
 
     return step, shapes
 
@@ -139,13 +141,14 @@ def test_an_explicit_setting_wins_over_loaded_state():
 
 
 def test_batch_norm_as_a_last_resort_is_warned_of_and_gets_no_micro_batch_of_one_row():
-    twins = Twins(mlp(nn.BatchNorm1d(16)), limit=2)
+    twins = Twins(mlp(nn.BatchNorm1d(16)), limit=3)
     with logged() as log:
         twins.step(batch_of(8))
-        twins.limit = 3
         twins.step(batch_of(9))
     assert twins.sizes == [8, 8, 4, 2, 2, 2, 2, 3, 3, 3]
-    assert sum("batch_norm` at" in line and "statistics of the whole batch" in line for line in log) == 1
+    (warning,) = (line for line in log if "Inexact step" in line)
+    assert "batch_norm` at" in warning
+    assert "statistics of the whole batch" in warning
 
 
 @pytest.mark.parametrize("dynamic", [None, False])

@@ -16,6 +16,7 @@ from autobatch.data import layouts
 from autobatch.data.costliest import cost_of, extents_of
 from autobatch.data.micro_batches import Batch
 from autobatch.data.structure import leaves
+from autobatch.recovery.oom import is_oom
 from autobatch.state.saved import SavedState
 from autobatch.step.base import Step
 from autobatch.strategies.analysis.checks import compare_with_full_size, compare_with_parts
@@ -31,6 +32,7 @@ from autobatch.torch_internals import gradient_hooks_of
 
 _MOST_LAYOUTS, _MOST_OPERATORS = 64, 5000  # of which further layouts are tried
 _MOST_ROWS_TRIED, _MOST_ROWS_MEASURED = 4, 256
+_MOST_TRIES = 2
 
 
 @dataclass
@@ -55,14 +57,14 @@ class Analysis:
 def analyse(step: Step, batch: Batch, state: SavedState, *, first_row: int = 0) -> Analysis:
     """Try the likeliest layouts until one is seen to be right. The caller restores `state` afterwards."""
     if batch.splitter.split is not None:
-        return _analyse_layout(step, batch, state, first_row)
+        return _try_layout(step, batch, state, first_row)
     tried: list[Analysis] = []
     for layout in islice(layouts.candidates(batch.inputs), _MOST_LAYOUTS):
         # Leaving an entry whole cannot keep rows apart that were seen to meet, unless it is a table to look up in.
         settled = (each for each in tried if each.has_finished and each.layout and not _is_about_indexing(each.reason))
         if any(each.layout and layout.axes.items() <= each.layout.axes.items() for each in settled):
             continue
-        tried.append(last := _analyse_layout(step, batch.with_layout(layout), state, first_row))
+        tried.append(last := _try_layout(step, batch.with_layout(layout), state, first_row))
         # The user's weights are for the rows that the batch seems to have.
         is_final = last.is_out_of_memory or (last.has_finished and step.has_weight)
         if last.reason is None or (is_final and not any(each.has_finished for each in tried[:-1])):
@@ -82,6 +84,28 @@ def _is_about_indexing(reason: Reason | None) -> bool:
     return reason is not None and reason.text.startswith(("`index", "`gather", "`embedding"))
 
 
+def _try_layout(step: Step, batch: Batch, state: SavedState, first_row: int) -> Analysis:
+    """The analysis needs a little memory of its own, outside the step, and that may run out too."""
+    for _ in range(_MOST_TRIES):
+        try:
+            return _analyse_layout(step, batch, state, first_row)
+        except Exception as error:
+            if not is_oom(error):
+                raise
+        _make_room(step, state)
+    return _out_of_memory(batch)
+
+
+def _make_room(step: Step, state: SavedState) -> None:
+    state.restore(all_variables=True)
+    step.model.memory.release()
+
+
+def _out_of_memory(batch: Batch) -> Analysis:
+    reason = Reason("there was no memory to see what the step does with two rows", False)
+    return Analysis(batch.layout, reason, is_out_of_memory=True)
+
+
 def _analyse_layout(step: Step, batch: Batch, state: SavedState, first_row: int) -> Analysis:
     if batch.rows < 2:
         return Analysis(batch.layout, Reason("the batch has only one row", False))
@@ -97,14 +121,9 @@ def _analyse_layout(step: Step, batch: Batch, state: SavedState, first_row: int)
         runs, row = _trace(runner, batch, sizes, is_fake, first_row)
         if not any(run.is_out_of_memory or (is_fake and run.error) for run in runs):
             break
-        state.restore(all_variables=True)
-        step.model.memory.release()
+        _make_room(step, state)
     else:
-        return Analysis(
-            batch.layout,
-            Reason("there was no memory to see what the step does with two rows", False),
-            is_out_of_memory=True,
-        )
+        return _out_of_memory(batch)
     first, small, large = runs
     stateful = [
         id(module)

@@ -49,6 +49,16 @@ def test_a_steps_state():
     assert (step.micro_batch_size, step.stats.steps, fault.fired) == (4, 4, 0)
 
 
+def test_a_steps_state_with_its_strategy():
+    model = nn.Sequential(nn.Linear(64, 1))
+    step = autobatch.train_step(model)(lambda batch: model(batch).std())
+    step.load_state_dict(stored("step-2.json"))
+    assert step.state_dict() == stored("step-2.json")
+    with inject_oom(model[0], above=4) as fault:
+        step(torch.randn(16, 64))
+    assert (step.strategy, step.micro_batch_size, fault.fired) == ("chunk", 4, 0)
+
+
 def test_the_callbacks_entry_in_a_checkpoint():
     callback = AutoBatch()
     callback.load_state_dict(stored("callback-1.json"))

@@ -287,3 +287,19 @@ def test_on_a_gpu_offloading_comes_last():
     assert step.strategy == "offload"
     if not card.IS_DRY:
         assert_within_rounding(gradients(model), gradients(plain))
+
+
+def test_a_loop_that_waits_for_a_value_ends_when_only_shapes_are_worked_out():
+    model = nn.Linear(1, 1)
+
+    def count_up(batch):
+        total = model(batch).abs() + 1
+        while not (total > 3).all():
+            total = total + 1
+        return model(batch)
+
+    batch, step = torch.randn(8, 1), autobatch.infer_step(model)(count_up)
+    with inject_oom(model, above=4) as fault:
+        output = step(batch)
+    assert fault.fired
+    torch.testing.assert_close(output, count_up(batch))

@@ -12,6 +12,7 @@ from autobatch.torch_internals import fake_tensor_mode, name_of_operator, named_
 
 # What a random operator gives instead. Dropout keeps everything, and nothing is zero, so that every term counts.
 _FIXED = {"bernoulli": 1, "exponential": 1, "normal": 0.5, "randn": 0.5, "rand": 0.75, "uniform": 0.75, "poisson": 1}
+_MOST_MADE_UP_NUMBERS = 8
 
 
 class SafeRunner:
@@ -19,14 +20,16 @@ class SafeRunner:
 
     def __init__(self, *, is_fake: bool = False) -> None:
         self._fake_mode = fake_tensor_mode() if is_fake else None
-        self.has_made_up_numbers = False
+        self.made_up_numbers = 0
 
     def run(self, operator: Any, args: Any, kwargs: dict[str, Any]) -> Any:
         name, given = name_of_operator(operator), named_arguments(operator, args, kwargs)
         tensors = tensors_among((args, kwargs))
         if self._fake_mode is not None and any(map(_makes_fakes, tensors)) and not is_wrappers_own():
             if name == "_local_scalar_dense":
-                self.has_made_up_numbers = True
+                self.made_up_numbers += 1
+                if self.made_up_numbers > _MOST_MADE_UP_NUMBERS:  # a loop that waits for another value would never end
+                    raise RuntimeError("the step keeps reading values that were not worked out")
                 return torch.zeros((), dtype=args[0].dtype).item()
             with self._fake_mode:
                 return operator(*args, **kwargs)

@@ -78,7 +78,8 @@ class OutputReader:
         if len(values) == 1 and not isinstance(large, list):
             self.returned_exports.update(map(id, matching))
             return self._for_value(values.pop(), (), (), path)
-        if not values and (small is large or _is_same(small, large)):  # a join checks that it stays so
+        are_extremes = all(value.kind in (Kind.MIN, Kind.MAX) for value in values)  # equal parts give that same value
+        if are_extremes and (small is large or _is_same(small, large)):  # a join checks that it stays so
             return Rule("same")
         self.is_per_row = False
         is_growing = (

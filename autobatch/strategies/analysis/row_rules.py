@@ -152,6 +152,8 @@ def _along_dims(pair: Pair, live: list[Input]) -> Value | list[Value]:
         return _apart(pair, live)
     if op.name in ("slice", "select") and source.value.owners is None and pair.axis() is None:
         return SHARED  # one of rows that are all alike
+    if op.name == "aminmax":
+        return [_reduced(pair, source.value, kind) for kind in (Kind.MIN, Kind.MAX)]
     if op.name in _REDUCED:
         value = _reduced(pair, source.value, _REDUCED[op.name], "elements" if op.name == "mean" else None)
         return [value, mixed(op, "gives the place of a row")][: len(op.outputs)]

@@ -2,8 +2,11 @@
 
 from __future__ import annotations
 
+import dis
 import sys
-from functools import cache
+from bisect import bisect_right
+from functools import cache, lru_cache
+from itertools import pairwise
 from types import CodeType, FrameType
 from typing import NamedTuple
 
@@ -47,7 +50,14 @@ def current_site() -> Site:
     frame = sys._getframe(1)
     while _is_passed_over(module := frame.f_globals.get("__name__") or "") and frame.f_back is not None:
         frame = frame.f_back
-    return Site(frame.f_code, frame.f_lasti, frame.f_lineno or 0, module.startswith(_HARMLESS))
+    instruction = bisect_right(_instruction_starts(frame.f_code), frame.f_lasti)
+    return Site(frame.f_code, instruction, frame.f_lineno or 0, module.startswith(_HARMLESS))
+
+
+@lru_cache(maxsize=4096)
+def _instruction_starts(code: CodeType) -> list[int]:
+    """`PRECALL` and its `CALL` count as one, because Python 3.11 moves a call between them once the code is hot."""
+    return [each.offset for before, each in pairwise(dis.get_instructions(code)) if before.opname != "PRECALL"]
 
 
 def is_in_compiled_code() -> bool:

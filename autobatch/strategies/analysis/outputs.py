@@ -5,7 +5,7 @@ from __future__ import annotations
 import math
 from typing import Any
 
-from autobatch.data.structure import Path, children, is_array, is_sequence, name_of
+from autobatch.data.structure import Path, children, is_array, is_sequence, leaves, name_of
 from autobatch.strategies.analysis import rows
 from autobatch.strategies.analysis.dataflow import Dataflow
 from autobatch.strategies.analysis.trace import Ref
@@ -42,7 +42,7 @@ class OutputReader:
             and len(small) != len(large)
             and sizes.grows(len(small), len(large))
         ):
-            self._note_items(large)
+            self._note_items(large, path)
             return Rule("items")
         entries, others = children(large), children(small) or {}
         is_exported = is_sequence(large) and any(pair.large.result == large for pair in self._exported_lists())
@@ -55,8 +55,16 @@ class OutputReader:
     def _exported_lists(self) -> list[Any]:
         return [pair for pair in self._flow.exports if type(pair.large.result) is list]
 
-    def _note_items(self, items: Any) -> None:
+    def _note_items(self, items: Any, path: Path) -> None:
         """Python has made an item for each row, which is as sure as what it made them from."""
+        for pair in self._exported_lists():
+            source, identities = (
+                pair.inputs[0],
+                [[id(x) for _, x in leaves(each)] for each in (pair.large.result, items)],
+            )
+            if identities[0] == identities[1]:  # it is what `tolist()` returned
+                self._for_value(source.value, pair.small.arguments["self"].shape, source.ref.shape, path)
+                return
         sources = [
             pair.inputs[0].value for pair in self._flow.exports if not isinstance(pair.large.result, int | float)
         ]

@@ -224,8 +224,12 @@ class _MethodMode(TorchFunctionMode):
         self._trace = trace
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        ops, start = self._trace.ops, len(self._trace.ops)
         result = func(*args, **(kwargs or {}))
-        if func in (Tensor.tolist, Tensor.numpy, Tensor.__array__, Tensor.__dlpack__):
+        if func is nn.functional.one_hot and (kwargs or {}).get("num_classes", (*args[1:], -1)[0]) != -1:
+            # Given the number of classes, it reads values only to check their range.
+            ops[start:] = [op for op in ops[start:] if op.name != "_local_scalar_dense"]
+        elif func in (Tensor.tolist, Tensor.numpy, Tensor.__array__, Tensor.__dlpack__):
             self._trace.note_export(args[0], result.item() if getattr(result, "ndim", None) == 0 else result)
         elif func is Tensor.register_hook and not is_wrappers_own() and "multi_grad" not in repr(args[1]):
             self._trace.has_gradient_hooks = True

@@ -51,6 +51,9 @@ def nothing_fits(progress: Progress, device: str, *, is_exact: bool) -> NothingF
     if is_exact and progress.reason and batch.rows > 1:
         finding = f"No exact strategy fits this batch's {batch.rows} rows. A split is inexact: {progress.reason}."
         advice = "Use a smaller batch, or pass exact=False to split it all the same"
+    elif progress.split_error:
+        finding = f"This batch does not fit whole, and no way to split it was found ({progress.split_error})."
+        advice = "Use a smaller batch, or say how to split it with split="
     else:
         rows = trials[-1].batch_size if trials else min(batch.min_rows, batch.rows)
         finding = (

@@ -40,6 +40,7 @@ class Progress:
     analysis: Analysis | None = None
     analyses_made: int = 0
     refusal: str | None = None  # why gradient accumulation turned out not to be exact for this batch
+    split_error: str | None = None  # what the step raised when the batch was split as a last resort
     failed: tuple[int, int] | None = None  # the stage and the rows of the last plan that ran out of memory
     again: Plan | None = None  # the plan to repeat
     is_last_chance: bool = False
@@ -280,10 +281,9 @@ class Planner:
             self._next_pause = min(2 * self._next_pause + 1, _LONGEST_PAUSE)
         else:
             smallest = [each for each in self._plans(progress) if each.stage == plan.stage][-1:] or [plan]
-            progress.trials.append(
-                Trial(batch_size=progress.batch.rows, fits=False, peak_bytes=None, seconds=0, error=failure.message)
-            )
             cause = f"The strategy {plan.strategy} does not suit this step: {failure.message.splitlines()[0][:300]}"
+            if not plan.is_exact:
+                progress.split_error = failure.message.splitlines()[0][:300]
             self._record_shortage(progress, plan.stage, smallest[0].rows_at_once(progress.batch), cause)
             progress.is_last_chance = True
 

@@ -52,6 +52,7 @@ def trained(name, loss, limit_first_rank=None):
     return weights(model), step
 
 
+@pytest.mark.slow
 @pytest.mark.ranks(2)
 @pytest.mark.parametrize("name", VARIANTS)
 @pytest.mark.parametrize(("loss", "strategy"), [("masked", "accumulate"), ("compared", "chunk")])

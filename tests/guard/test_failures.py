@@ -99,7 +99,7 @@ def test_another_error_passes_through_and_is_undone_too(error):
 
 
 @pytest.mark.referee
-@pytest.mark.parametrize("foreach", [False, True])
+@pytest.mark.parametrize("foreach", [False, pytest.param(True, marks=pytest.mark.slow)])
 @pytest.mark.parametrize(("steps_before", "limit", "has_scaler"), [(0, None, False), (1, None, True), (1, 4, False)])
 def test_every_allocation_of_a_step_may_fail(foreach, steps_before, limit, has_scaler):
     outcomes, real_step = [], Update.step

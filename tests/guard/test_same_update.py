@@ -58,6 +58,7 @@ _TRANSFORMERS = {
 }
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", [*_TRANSFORMERS, "bart decoder"])
 @settings(max_examples=12)
 @given(counted=st.lists(st.integers(0, 6), min_size=3, max_size=9), limit=st.integers(1, 2))

@@ -65,6 +65,7 @@ COMBINATIONS = {"add": lambda a, b: a + 0.5 * b, "first": lambda a, b: 2 - a, "p
 TERM = st.tuples(st.lists(st.sampled_from(sorted(OPERATORS)), max_size=2), st.sampled_from(sorted(REDUCTIONS)))
 
 
+@pytest.mark.slow
 @settings(max_examples=150)
 @given(
     terms=st.tuples(TERM, TERM),

@@ -18,7 +18,9 @@ def total(output):
 
 
 @pytest.mark.referee
-@pytest.mark.parametrize("name", KINDS)
+@pytest.mark.parametrize(
+    "name", [pytest.param(name, marks=[pytest.mark.slow] * bool(index % 4)) for index, name in enumerate(KINDS)]
+)
 def test_the_gradient_loss_and_state_are_the_whole_batchs(name):
     kind, batches = KINDS[name], [batch_of(0), batch_of(1)]
     plain = kind.model()

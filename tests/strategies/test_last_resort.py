@@ -303,3 +303,17 @@ def test_a_loop_that_waits_for_a_value_ends_when_only_shapes_are_worked_out():
         output = step(batch)
     assert fault.fired
     torch.testing.assert_close(output, count_up(batch))
+
+
+def test_the_error_asks_for_split_when_every_split_breaks_the_step():
+    model = nn.Linear(2, 1)
+
+    def loss(batch):
+        return model(batch).view(4, 4).sum()
+
+    with (
+        inject_oom(model, above=8) as fault,
+        pytest.raises(autobatch.NothingFitsError, match=r"(?s)no way to split it.*shape.*Out of memory.*split="),
+    ):
+        autobatch.train_step(model)(loss)(torch.ones(16, 2))
+    assert fault.fired

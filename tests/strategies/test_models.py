@@ -207,6 +207,7 @@ def test_a_detector_with_its_targets_as_a_further_argument():
     assert_within_rounding(gradients(model), gradients(plain), 1e-4)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("options", [{}, {"num_beams": 2, "num_return_sequences": 2}, {"as_text": True}])
 def test_generation_gives_the_whole_batchs_sequences(options):
     options, model = dict(options), llama(pad_token_id=63, eos_token_id=list(range(1, 12)), initializer_range=0.5)

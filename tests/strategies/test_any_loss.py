@@ -2,6 +2,7 @@
 
 import copy
 
+import pytest
 import torch
 from hypothesis import event, given, settings
 from hypothesis import strategies as st

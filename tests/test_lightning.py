@@ -434,6 +434,7 @@ def distributed(name, *callbacks, **options):
     return trainer, (Sharded if name == "fsdp2" else Module)()
 
 
+@pytest.mark.slow
 @pytest.mark.ranks(2)
 @pytest.mark.parametrize("name", ["ddp", "fsdp1", "fsdp2"])
 @mock.patch.dict(os.environ)

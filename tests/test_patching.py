@@ -9,7 +9,7 @@ from autobatch.patching import patched
 from autobatch.step.autograd import on_backward
 
 
-@pytest.mark.parametrize("order", itertools.permutations(range(3)))
+@pytest.mark.parametrize("order", list(itertools.permutations(range(3))))
 @pytest.mark.parametrize("own", [{}, {"name": "own"}])
 def test_patches_may_end_in_any_order(order, own):
     owner = SimpleNamespace(**own)

@@ -110,6 +110,7 @@ def test_offloading_gives_backward_the_very_values_that_forward_saved():
     assert_identical(received, [values])
 
 
+@pytest.mark.slow
 @pytest.mark.cuda
 def test_remedies_are_measured_and_not_left_applied():
     work = Workload(residual_net(12, 64).cuda(), Images(32))

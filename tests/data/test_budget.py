@@ -87,6 +87,7 @@ def test_an_epoch_of_changing_shapes_lasts_on_the_gpu():
     assert torch.cuda.max_memory_allocated() > 2.5 * card.GiB
 
 
+@pytest.mark.slow
 @pytest.mark.ranks(2)
 def test_ranks_with_different_memory_share_the_batches():
     rows = [tokens(1 + index % 50) for index in range(301)]

@@ -333,6 +333,7 @@ def test_tensor_and_pipeline_parallelism_are_refused_by_name():
         dist.send(torch.ones(1), 1 - dist.get_rank())
 
 
+@pytest.mark.slow
 @pytest.mark.cuda
 @pytest.mark.ranks(2)
 @pytest.mark.parametrize("name", ["ddp", "fsdp1", "fsdp1-offload", "fsdp2"])

@@ -301,6 +301,7 @@ def test_memory_limit_on_a_cpu_sizes_the_micro_batches_before_anything_fails(nam
     assert step.stats.recoveries == 0
 
 
+@pytest.mark.slow
 @pytest.mark.cuda
 @pytest.mark.parametrize("shortage", ["neighbour", "memory_limit"])
 def test_a_real_shortage_on_the_gpu(shortage):

@@ -14,6 +14,7 @@ from tests.guard.twins import Twins, batch_of, classify, mlp
 from tests.workloads import language_model
 
 
+@pytest.mark.slow
 @settings(max_examples=150)
 @given(
     rows=st.integers(2, 40),

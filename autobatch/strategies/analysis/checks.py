@@ -77,7 +77,8 @@ def compare_with_full_size(runner: Runner, batch: Batch, row: int, few: Trace, r
         or not (run := runner.run(batch.copies_of(row, sizes.large), is_fake=True)).is_finished
     ):
         return None
-    if not run.trace.runner.made_up_numbers and (differing := places_of(few.ops) ^ places_of(run.trace.ops)):
+    are_numbers_real = not run.trace.runner.made_up_numbers
+    if are_numbers_real and (differing := places_of(few.ops) ^ places_of(run.trace.ops)):
         return Reason(f"the code at {min(str(site) for site, _ in differing)} runs only for some numbers of rows")
     earlier = {op.key: op for op in few.ops if not (op.key[0].is_harmless or op.is_wrappers_own)}
     for op in run.trace.ops:
@@ -85,11 +86,8 @@ def compare_with_full_size(runner: Runner, batch: Batch, row: int, few: Trace, r
             numbers = [
                 (a, b)
                 for a, b in zip(other.arguments.values(), op.arguments.values(), strict=True)
-                if isinstance(a, int | float)
+                if are_numbers_real and isinstance(a, int | float) and isinstance(b, int | float)
             ]
-            numbers = (
-                [] if run.trace.runner.made_up_numbers else [(a, b) for a, b in numbers if isinstance(b, int | float)]
-            )
             shapes = [(a.shape, b.shape) for (_, a), (_, b) in zip(other.inputs(), op.inputs(), strict=False)]
             is_regular = all(sizes.axis_of(*pair) != IRREGULAR for pair in shapes)
             is_regular &= all(repr(a) == repr(b) or sizes.grows(a, b) or sizes.grows(b, a) for a, b in numbers)

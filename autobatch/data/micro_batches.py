@@ -69,13 +69,13 @@ class Batch:
     # For each optimizer, the updates that a failed attempt has already made from these rows.
     updates_made: tuple[int, ...] = ()
 
+    def __post_init__(self) -> None:
+        found = leaves(self.data, skips_samples=True)
+        self.tensors = [(path, leaf) for path, leaf in found if isinstance(leaf, Tensor)]
+
     @property
     def inputs(self) -> tuple[Any, tuple[Any, ...], dict[str, Any]]:
         return self.data, self.args, self.kwargs
-
-    @cached_property
-    def tensors(self) -> list[tuple[Path, Tensor]]:
-        return [(path, leaf) for path, leaf in leaves(self.data, skips_samples=True) if isinstance(leaf, Tensor)]
 
     @cached_property
     def min_rows(self) -> int:

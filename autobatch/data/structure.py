@@ -92,9 +92,11 @@ def node_at(node: Any, path: Path) -> Any:
 
 def with_own_containers(node: Any) -> Any:
     """A copy of the containers that shares their leaves. Of a long list, only the list and its dictionaries."""
+    if type(node) is Tensor:
+        return node
     if type(node) is list and len(node) > _MANY_SAMPLES:
         return list(map(dict.copy, node)) if set(map(type, node)) == {dict} else list(node)
-    if type(node) is Tensor or _is_plain_list(node) or (entries := children(node)) is None:
+    if _is_plain_list(node) or (entries := children(node)) is None:
         return list(node) if type(node) is list else node.copy() if is_tensor_dict(node) else node
     return rebuild(node, {key: with_own_containers(child) for key, child in entries.items()})
 

@@ -67,7 +67,9 @@ class GuardedStep(Generic[Result]):
 
     def __call__(self, *args: Any, **kwargs: Any) -> Result:
         batch, args = (args[0], args[1:]) if args else (self._pop_batch(kwargs), ())
-        subjects = [self._look_up(each) if isinstance(each, str) else each for each in self._recipe.subjects]
+        subjects = self._recipe.subjects
+        if str in map(type, subjects):
+            subjects = [self._look_up(each) if isinstance(each, str) else each for each in subjects]
         # Made at the first call, by which time the model is on its device, and again when a name is bound anew.
         if self._guard is None or not _are_same(subjects, self._subjects):
             step = self._recipe.make_step(self._function, *subjects)
@@ -152,8 +154,8 @@ class _BoundSteps(dict[object, Any]):
 
 
 def _are_same(now: list[Any], before: list[Any]) -> bool:
-    if len(now) != len(before):
-        return False
+    if now is before or len(now) != len(before):
+        return now is before
     return all(a is b or (type(a) is type(b) is list and _are_same(a, b)) for a, b in zip(now, before, strict=True))
 
 

@@ -61,7 +61,7 @@ class Guard:
         self._cap_bytes = (
             settings.memory_limit.in_bytes(self._memory.total_bytes()) if settings.memory_limit and is_capped else None
         )
-        self._is_first, self._is_contradicted, self._has_side_effect, self._inexact_steps = True, False, False, 0
+        self._is_first, self._warnings = True, messages.Warnings(step, is_users_word=self._planner.is_users_word)
 
     def run(self, data: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         """The step's output for the whole batch, or None if it was skipped."""
@@ -111,13 +111,16 @@ class Guard:
                 progress.again = order.plan
             else:
                 done.append(pending.popleft())
-                outputs.append(outcome.output)
+                outputs.append(outcome)
         step.update()
-        self._record_success(progress, order, outcome, changed_input() if self._is_first else None)
+        if self._is_first and (name := changed_input()):
+            logger.warning("The step changes %s in place, so it cannot be retried. Change a copy.", name)
+        self._record_success(progress, order, outputs[-1].contradiction)
         if len(done) == 1:
-            return outputs[0]
+            return outputs[0].output
         real = [index for index, part in enumerate(done) if not part.is_padding]
-        return Joiner([done[index].rows for index in real], []).join([outputs[index] for index in real], Rule("guess"))
+        joiner = Joiner([done[index].rows for index in real], [])
+        return joiner.join([outputs[index].output for index in real], Rule("guess"))
 
     def _prepare(self, batch: Batch) -> None:
         if self._is_first:
@@ -185,31 +188,16 @@ class Guard:
         self._policy.limits = limits
         self._policy.stats.skipped += 1
 
-    def _record_success(self, progress: Progress, order: Order, result: Any, changed_input: str | None) -> None:
-        policy, plan, analysis = self._policy, order.plan, progress.analysis
-        if changed_input:
-            logger.warning("The step changes %s in place, so it cannot be retried. Change a copy.", changed_input)
+    def _record_success(self, progress: Progress, order: Order, contradiction: str | None) -> None:
+        policy, planner = self._policy, self._planner
         self._is_first = False
-        self._planner.record_success(order)
-        if self._planner.analyses.unrestored and not self._has_side_effect:
-            self._has_side_effect = True
-            messages.warn_of_side_effect(self._planner.analyses.unrestored[0])
-        policy.record_success(plan, progress.batch, self._memory.allocator_retries(), has_failed=progress.is_retry)
-        if not plan.is_exact:
-            self._inexact_steps += 1
-            policy.stats.inexact_steps += 1
-            messages.warn_of_inexact(
-                progress, plan.rows_at_once(progress.batch), self._inexact_steps, is_custom=not self.step.is_atomic
-            )
-        elif (
-            order.micro_batches > 1 and self._planner.is_users_word and analysis is not None and progress.batch.rows > 1
-        ):
-            is_doubted = analysis.reason is not None and (analysis.reason.is_certain or not self.step.has_weight)
-            if reason := progress.reason if is_doubted else result.contradiction:
-                policy.stats.inexact_steps += 1
-                if not self._is_contradicted:
-                    messages.warn_of_contradiction(reason)
-                self._is_contradicted = True
+        policy.record_success(
+            order.plan, progress.batch, self._memory.allocator_retries(), has_failed=progress.is_retry
+        )
+        if order.plan is not WHOLE or progress.analysis is not None:
+            planner.record_success(order)
+            self._warnings.of_side_effects(planner.analyses.unrestored)
+            policy.stats.inexact_steps += self._warnings.of_inexactness(progress, order, contradiction)
 
     def _give_up(self, error: BaseException, batch: Batch, coordinator: Coordinator) -> None:
         """Make the other ranks raise too, and leave the model ready for another step."""

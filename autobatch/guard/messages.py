@@ -5,8 +5,9 @@ from __future__ import annotations
 import logging
 
 from autobatch.errors import NothingFitsError
-from autobatch.guard.planner import Progress
+from autobatch.guard.planner import Order, Progress
 from autobatch.report import Report
+from autobatch.step.base import Step
 
 logger = logging.getLogger("autobatch")
 _CURE = (
@@ -15,34 +16,54 @@ _CURE = (
 )
 
 
-def warn_of_inexact(progress: Progress, rows: int, count: int, *, is_custom: bool) -> None:
-    """For the first inexact step, the tenth, the hundredth and so on."""
-    if str(count).rstrip("0") != "1":
-        return
-    if is_custom:
-        effect = "custom_step now runs on micro-batches, so there are more updates, each from fewer samples"
-        cure = "train_step would keep the whole batch's update."
-    else:
-        effect = f"the result may differ from the whole batch's, because {progress.reason or 'it does on another rank'}"
-        cure = f"{_CURE} If you know the split to be right, say so with weight=."
-    text = "Inexact step %d: no exact strategy fits, so the batch is split into micro-batches of %d, and %s. %s"
-    logger.warning(text, count, rows, effect, cure)
+class Warnings:
+    """One step's warnings, which are given once or at growing intervals."""
 
+    def __init__(self, step: Step, *, is_users_word: bool) -> None:
+        self._step, self._is_users_word = step, is_users_word
+        self._inexact_steps, self._is_contradicted, self._has_side_effect = 0, False, False
 
-def warn_of_contradiction(reason: str) -> None:
-    logger.warning(
-        "The batch is split as weight= or split= says, but the result may be inexact, because %s. Leave them out, and "
-        "autobatch finds an exact strategy. stats.inexact_steps counts these steps.",
-        reason,
-    )
+    def of_side_effects(self, names: list[str]) -> None:
+        if names and not self._has_side_effect:
+            self._has_side_effect = True
+            logger.warning(
+                "The step changes `%s`, which belongs to no module. That happens again in each attempt and in each "
+                "micro-batch. To have it happen once, keep it on the model.",
+                names[0],
+            )
 
+    def of_inexactness(self, progress: Progress, order: Order, contradiction: str | None) -> bool:
+        """Returns whether the result may differ from the whole batch's. `contradiction` is of the user's weights."""
+        if not order.plan.is_exact:
+            self._of_last_resort(progress, order.plan.rows_at_once(progress.batch))
+            return True
+        if not (order.micro_batches > 1 and self._is_users_word and progress.analysis and progress.batch.rows > 1):
+            return False
+        doubt = progress.analysis.reason
+        reason = doubt.text if doubt and (doubt.is_certain or not self._step.has_weight) else contradiction
+        if reason and not self._is_contradicted:
+            self._is_contradicted = True
+            logger.warning(
+                "The batch is split as weight= or split= says, but the result may be inexact, because %s. Leave them "
+                "out, and autobatch finds an exact strategy. stats.inexact_steps counts these steps.",
+                reason,
+            )
+        return bool(reason)
 
-def warn_of_side_effect(name: str) -> None:
-    logger.warning(
-        "The step changes `%s`, which belongs to no module. That happens again in each attempt and in each "
-        "micro-batch. To have it happen once, keep it on the model.",
-        name,
-    )
+    def _of_last_resort(self, progress: Progress, rows: int) -> None:
+        """For the first inexact step, the tenth, the hundredth and so on."""
+        self._inexact_steps += 1
+        if str(self._inexact_steps).rstrip("0") != "1":
+            return
+        if self._step.is_atomic:
+            reason = progress.reason or "it does on another rank"
+            effect = f"the result may differ from the whole batch's, because {reason}"
+            cure = f"{_CURE} If you know the split to be right, say so with weight=."
+        else:
+            effect = "custom_step now runs on micro-batches, so there are more updates, each from fewer samples"
+            cure = "train_step would keep the whole batch's update."
+        text = "Inexact step %d: no exact strategy fits, so the batch is split into micro-batches of %d, and %s. %s"
+        logger.warning(text, self._inexact_steps, rows, effect, cure)
 
 
 def nothing_fits(progress: Progress, device: str, *, is_exact: bool) -> NothingFitsError:

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import logging
 from collections.abc import Callable
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, field
 from functools import partial
 from typing import NamedTuple
 
@@ -120,9 +120,9 @@ class Planner:
         progress.needs_reset, stage, count = False, STAGES[agreed.stage], agreed.micro_batches
         if stage != plan.stage:
             own = [each for each in self._plans(progress) if each.stage == stage]
-            plan = replace(own[0] if own else plan, stage=stage, micro_batch_size=plan.micro_batch_size)
+            plan = (own[0] if own else plan)._replace(stage=stage, micro_batch_size=plan.micro_batch_size)
         if count > 1:
-            plan = replace(plan, micro_batch_size=part.agreed_sizes(plan.micro_batch_size, count)[0])
+            plan = plan._replace(micro_batch_size=part.agreed_sizes(plan.micro_batch_size, count)[0])
         needs_reset = bool(agreed.needs_reset) and coordinator.world_size > 1
         return Order(plan, count, bool(agreed.is_unfit), needs_reset, bool(agreed.counts_first)), finish
 

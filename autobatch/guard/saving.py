@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import logging
 from collections.abc import Iterator
-from contextlib import contextmanager, nullcontext
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 
 from torch import Tensor, nn
 
@@ -32,14 +32,15 @@ class StateSaver:
         self._watched_ids: set[int] = set()
         self._changing_ids: set[int] = set()
         self._is_new = self.on_device = True
+        self._nearby: list[object] = []  # as `inventory` has just found them, for the save that follows
         self.modules_key: list[int] = []  # changes when the step comes to run other modules
 
     def inventory(self, batch: Batch | None = None) -> Inventory:
         """Made anew when the step refers to other modules than before, or is given others with this batch."""
         if batch is None and self._inventory is not None:
             return self._inventory
-        roots = self._roots(batch)
-        listed_ids = [id(thing) for thing in objects_near(roots, is_shallow=True) if is_listed(thing)]
+        self._nearby = objects_near(roots := self._roots(batch), is_shallow=True)
+        listed_ids = [id(thing) for thing in self._nearby if is_listed(type(thing))]  # type: ignore[arg-type]
         if self._inventory is None or listed_ids != self._listed_ids or self._inventory.is_outdated():
             self._inventory, self._listed_ids, self._is_new = Inventory(self._step.model, roots), listed_ids, True
             self.modules_key = list(map(id, self._inventory.modules))
@@ -59,7 +60,7 @@ class StateSaver:
                 copies_gradients=step.is_training or not on_device,
             )
 
-        step, nearby = self._step, objects_near(self._roots(batch), is_shallow=True)
+        step, nearby, self._nearby = self._step, self._nearby or objects_near(self._roots(batch), is_shallow=True), []
         others = self._leaves_behind_inputs(batch)
         others += [thing for thing in nearby if isinstance(thing, Tensor) and is_leaf(thing)]
         try:
@@ -80,9 +81,12 @@ class StateSaver:
             )
         return [*upstream, *(tensor for tensor in inputs if tensor.grad_fn is None)]
 
-    @contextmanager
-    def watching(self, state: SavedState, *, is_retry: bool) -> Iterator[None]:
+    def watching(self, state: SavedState, *, is_retry: bool) -> AbstractContextManager[None]:
         """Note writes to what has no copy: operator by operator in a first call or a retry, and else afterwards."""
+        return self._watching(state, is_retry) if state.copy_on_write.tensors or self._is_new else nullcontext()
+
+    @contextmanager
+    def _watching(self, state: SavedState, is_retry: bool) -> Iterator[None]:
         uncopied = state.copy_on_write
         is_unknown = self._is_new and not self._watched_ids.issuperset(map(id, uncopied.tensors))
         try:

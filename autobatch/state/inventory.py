@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Iterable
+from functools import lru_cache
 from itertools import chain
 from typing import Any
 
@@ -84,6 +85,7 @@ def own_attributes_of(module: nn.Module) -> dict[str, Any]:
     }
 
 
-def is_listed(thing: object) -> bool:
-    """Whether an inventory made without this object would miss something."""
-    return isinstance(thing, _LISTED) or is_generator(thing)
+@lru_cache(maxsize=1024)
+def is_listed(kind: type) -> bool:
+    """Whether an inventory made without an object of this class would miss something."""
+    return issubclass(kind, _LISTED) or is_generator(kind)

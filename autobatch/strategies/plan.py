@@ -4,8 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
-from dataclasses import dataclass, replace
-from typing import Literal
+from typing import Literal, NamedTuple
 
 from torch import nn
 
@@ -25,8 +24,7 @@ STAGES = ("accumulate", "chunk", "checkpoint", "nested", "offload", "inexact", "
 _CHUNKS_WHEN_NESTED = 8
 
 
-@dataclass(frozen=True)
-class Plan:
+class Plan(NamedTuple):
     """One way to run a batch."""
 
     stage: str = STAGES[0]
@@ -67,18 +65,18 @@ def plans_for(
         plans += [Plan("chunk", chunk_size=size) for size in sizes]
     savings = []
     if step.is_training and can_checkpoint_any(models, is_nested=False):
-        savings.append(replace(base, stage="checkpoint", checkpoints="outermost"))
+        savings.append(base._replace(stage="checkpoint", checkpoints="outermost"))
         is_deeper = can_checkpoint_any(models, is_nested=True)
         chunk_size = sizes[: _CHUNKS_WHEN_NESTED.bit_length() - 1][-1] if plans[-1].chunk_size else None
         if is_deeper or chunk_size:
-            savings.append(replace(base, stage="nested", checkpoints="nested", chunk_size=chunk_size))
+            savings.append(base._replace(stage="nested", checkpoints="nested", chunk_size=chunk_size))
     if step.is_training and step.model.device.type != "cpu":
-        savings.append(replace([base, *savings][-1], stage="offload", offloads=True))
+        savings.append([base, *savings][-1]._replace(stage="offload", offloads=True))
     plans += savings
     if may_be_inexact and not may_accumulate and sizes:
         plans += [Plan("inexact", size) for size in sizes]
         plans += [
-            replace(each, stage="inexact nested", micro_batch_size=sizes[-1], chunk_size=None) for each in savings[-1:]
+            each._replace(stage="inexact nested", micro_batch_size=sizes[-1], chunk_size=None) for each in savings[-1:]
         ]
     return plans
 

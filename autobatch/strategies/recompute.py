@@ -51,7 +51,7 @@ class Recompute:
             else []
         )
         state = ModuleState(modules, self.changing, others)
-        held = [value for module in modules for value in vars(module).values() if is_generator(value)]
+        held = [value for module in modules for value in vars(module).values() if is_generator(type(value))]
         generators = RandomGenerators([], [*held, *others])
         restore_generators = generators.save()
         weights = [

@@ -16,6 +16,7 @@ from autobatch.data import layouts
 from autobatch.data.costliest import cost_of, extents_of
 from autobatch.data.micro_batches import Batch
 from autobatch.data.structure import leaves
+from autobatch.recovery.attempt import retry_once
 from autobatch.recovery.oom import is_oom
 from autobatch.state.saved import SavedState
 from autobatch.step.base import Step
@@ -32,7 +33,6 @@ from autobatch.torch_internals import gradient_hooks_of
 
 _MOST_LAYOUTS, _MOST_OPERATORS = 64, 5000  # of which further layouts are tried
 _MOST_ROWS_TRIED, _MOST_ROWS_MEASURED = 4, 256
-_MOST_TRIES = 2
 
 
 @dataclass
@@ -86,13 +86,12 @@ def _is_about_indexing(reason: Reason | None) -> bool:
 
 def _try_layout(step: Step, batch: Batch, state: SavedState, first_row: int) -> Analysis:
     """The analysis needs a little memory of its own, outside the step, and that may run out too."""
-    for _ in range(_MOST_TRIES):
-        try:
-            return _analyse_layout(step, batch, state, first_row)
-        except Exception as error:
-            if not is_oom(error):
-                raise
-        _make_room(step, state)
+    try:
+        return retry_once(lambda: _analyse_layout(step, batch, state, first_row), lambda: _make_room(step, state))
+    except Exception as error:
+        if not is_oom(error):
+            raise
+    _make_room(step, state)
     return _out_of_memory(batch)
 
 

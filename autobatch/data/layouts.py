@@ -4,18 +4,19 @@ from __future__ import annotations
 
 from collections import defaultdict
 from collections.abc import Iterator
-from dataclasses import dataclass
-from itertools import islice, product
+from dataclasses import dataclass, field
+from itertools import accumulate, islice, product
 from typing import Any
 
 import torch
 from torch import Tensor
 
 from autobatch.data import containers
-from autobatch.data.structure import Path, children, is_array, is_sequence, node_at, rebuild
+from autobatch.data.ragged import Counts, possible_counts
+from autobatch.data.structure import Path, children, is_array, is_sequence, leaves, node_at, rebuild
 
 _MOST_FIELDS = 16  # a longer list holds samples
-_MOST_COMBINATIONS = 256
+_MOST_COMBINATIONS, _MOST_RAGGED = 256, 6
 # Which paths have rows, and on which axis.
 Axes = dict[Path, int]
 
@@ -25,26 +26,41 @@ class Layout:
     """Where the rows are in `(batch, args, kwargs)`."""
 
     axes: Axes
+    ragged: dict[Path, Counts] = field(default_factory=dict)  # those of them with any number of items for each row
 
     def rows(self, inputs: Any) -> int | None:
         """None if these inputs do not have this layout."""
         try:
-            counts = {_lengths(node_at(inputs, path))[axis] for path, axis in self.axes.items()}
-        except (LookupError, TypeError):
+            plain = ((path, axis) for path, axis in self.axes.items() if path not in self.ragged)
+            (rows,) = {_lengths(node_at(inputs, path))[axis] for path, axis in plain}
+            return rows if all(self.items_by_row(inputs, rows).values()) else None
+        except (LookupError, TypeError, ValueError):
             return None
-        return counts.pop() if len(counts) == 1 else None
 
-    def take(self, node: Any, rows: slice | list[int], path: Path = ()) -> Any:
-        """The inputs with only these rows. A slice of a tensor is a view."""
-        if (axis := self.axes.get(path)) is not None:
+    def items_by_row(self, inputs: Any, rows: int) -> dict[Path, list[int]]:
+        return {path: each.of(inputs, rows, len(node_at(inputs, path))) or [] for path, each in self.ragged.items()}
+
+    def take(self, inputs: Any, rows: slice | list[int], row_count: int) -> Any:
+        """The inputs with only these of their rows. A slice of a tensor is a view."""
+        chosen = dict.fromkeys(self.axes, rows)
+        for path, counts in self.items_by_row(inputs, row_count).items():
+            starts = list(accumulate(counts, initial=0))
+            if isinstance(rows, slice):
+                chosen[path] = slice(starts[rows.start], starts[rows.stop])
+            else:
+                chosen[path] = [item for row in rows for item in range(starts[row], starts[row + 1])]
+        return self._take(inputs, chosen, ())
+
+    def _take(self, node: Any, chosen: dict[Path, slice | list[int]], path: Path) -> Any:
+        if (rows := chosen.get(path)) is not None:
             if is_array(node):
-                return node[(*[slice(None)] * axis, rows)]
+                return node[(*[slice(None)] * self.axes[path], rows)]
             if is_sequence(node):
                 return type(node)(node[rows] if isinstance(rows, slice) else [node[row] for row in rows])
             return containers.take_rows(node, rows)
         if not any(each[: len(path)] == path for each in self.axes) or (entries := children(node)) is None:
             return node
-        return rebuild(node, {key: self.take(child, rows, (*path, key)) for key, child in entries.items()})
+        return rebuild(node, {key: self._take(child, chosen, (*path, key)) for key, child in entries.items()})
 
 
 def candidates(inputs: Any) -> Iterator[Layout]:
@@ -57,7 +73,25 @@ def candidates(inputs: Any) -> Iterator[Layout]:
     by_length = [_layouts(inputs, rows) for rows in sorted(scores, key=lambda rows: -scores[rows]) if rows > 1]
     for rank in range(max(map(len, by_length), default=0) + len(by_length)):  # in turn, so that no length is starved
         for index, layouts in enumerate(by_length[: rank + 1]):
-            yield from layouts[rank - index : rank - index + 1]
+            for layout in layouts[rank - index : rank - index + 1]:
+                yield layout
+                yield from islice(_with_ragged_entries(inputs, layout), _MOST_RAGGED if rank == index < 2 else 0)
+
+
+def _with_ragged_entries(inputs: Any, layout: Layout) -> Iterator[Layout]:
+    """The layout, with the tensors of the batch that do not begin with the rows shared out among the rows."""
+    rows, first_axis = layout.rows(inputs) or 1, [path for path, axis in layout.axes.items() if axis == 0]
+    options = {
+        path: possible_counts(inputs, first_axis, rows, len(leaf))
+        for path, leaf in leaves(inputs[0], (0,), skips_samples=True)
+        if isinstance(leaf, Tensor) and _lengths(leaf)
+        # There may be as many images as rows by chance.
+        if not any(path[: len(each)] == each for each in first_axis)
+        or (path in first_axis and leaf.is_floating_point())
+    }
+    options = {path: counts for path, counts in options.items() if counts}
+    for choice in product(*options.values()) if options and first_axis else ():
+        yield Layout(layout.axes | dict.fromkeys(options, 0), dict(zip(options, choice, strict=True)))
 
 
 def likeliest_rows(batch: Any) -> int | None:

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, field, replace
 from functools import cached_property
 from itertools import accumulate, pairwise
@@ -115,8 +115,13 @@ class Batch:
         return next((path[len(each)] for each in lists if is_sequence(node_at(self.inputs, each))), None)
 
     def take(self, rows: slice | list[int]) -> Batch:
-        data, args, kwargs = self.layout.take(self.inputs, rows) if self.layout else self.inputs
+        data, args, kwargs = self.layout.take(self.inputs, rows, self.rows) if self.layout else self.inputs
         return replace(self, data=data, args=args, kwargs=kwargs)
+
+    def complete_rows(self) -> Sequence[int]:
+        """Those that have an item in every ragged entry, and so run all of the step's code. If none has, all."""
+        counts = self.layout.items_by_row(self.inputs, self.rows).values() if self.layout else ()
+        return [row for row, each in enumerate(zip(*counts, strict=True)) if all(each)] or range(self.rows)
 
     def copies_of(self, row: int, count: int) -> Batch:
         """The user's `split` cannot make copies, so there the first rows stand in for them."""

@@ -184,8 +184,9 @@ def _analyse_layout(step: Step, batch: Batch, state: SavedState, first_row: int)
 
 def _trace(runner: Runner, batch: Batch, sizes: Sizes, is_fake: bool, first_row: int) -> tuple[list[Run], int]:
     """A first run, which may fill caches, and the two to compare. Rows in which nothing counts are passed over."""
-    stride = max(batch.rows // _MOST_ROWS_TRIED, 1)
-    for row in [(first_row + stride * index) % batch.rows for index in range(min(_MOST_ROWS_TRIED, batch.rows))]:
+    rows = batch.complete_rows()
+    stride = max(len(rows) // _MOST_ROWS_TRIED, 1)
+    for row in [rows[(first_row + stride * index) % len(rows)] for index in range(min(_MOST_ROWS_TRIED, len(rows)))]:
         first = runner.run(batch.copies_of(row, sizes.small), is_fake=is_fake)
         is_empty = any(
             0 in ref.shape for op in first.trace.ops if op.name in ("index", "masked_select") for ref in op.outputs
@@ -266,7 +267,9 @@ def _mark_inputs(flow: Dataflow, small: Run, large: Run, batch: Batch) -> None:
             elif is_object and not tensor.is_floating_point():  # a batch of graphs numbers its nodes throughout
                 blocks = tensor.cpu().chunk(flow.sizes.large, value.axis)
                 value = replace(value, is_positional=not blocks[0].equal(blocks[-1]))
-            flow.values[ref.id] = replace(value, is_ragged=is_object)
+            flow.values[ref.id] = replace(
+                value, is_ragged=is_object or bool(batch.layout and path in batch.layout.ragged)
+            )
 
 
 def _likeliest_rule(small: Run, large: Run, sizes: Sizes) -> Rule:
@@ -305,7 +308,7 @@ def _rows_to_compare(batch: Batch, size: int, row: int, count: int) -> list[Batc
     """Small batches of different rows: the costliest with the cheapest, where they differ."""
     if batch.splitter.split is not None:
         return batch.split(2 * size)[:count]
-    measured = range(0, batch.rows, batch.rows // _MOST_ROWS_MEASURED + 1)
+    measured = batch.complete_rows()[:: batch.rows // _MOST_ROWS_MEASURED + 1]
     order = sorted(measured, key=lambda each: (cost_of(extents_of(batch.take([each]).data)), each != row))
     return [
         batch.take([order[index % len(order)]] * size + [order[-1 - index % len(order)]] * size)

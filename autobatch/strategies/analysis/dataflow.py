@@ -24,6 +24,7 @@ class Dataflow:
         self.small, self.large, self.sizes = small, large, sizes
         self.values: dict[int, Value] = {}
         self.row_of_item: dict[int, int] = {}  # for the tensors of a list that has an item for each row
+        self._unbound: set[int] = set()  # those of them that came from a ragged tensor
         self.exports: list[Pair] = []  # the operators by which something of the batch left torch
         self._varying: set[Key] = set()
         self.branch: Reason | None = None  # set if the step looks at the batch in a way that no split can repeat
@@ -68,6 +69,7 @@ class Dataflow:
         op = pair.large
         if (stacked := self._stacked_items(pair)) is not None:
             return stacked
+        self._note_items(pair)
         if not pair.is_alike:
             return mixed(op, "takes the rows one by one", is_certain=False)
         if op.name in operators.FACTORIES | operators.UNINITIALIZED | operators.RANDOM_FACTORIES:
@@ -75,7 +77,7 @@ class Dataflow:
         elif op.name in ("copy", "fill") or (op.name in ("bernoulli", "normal") and _overwrites(op)):
             pair.inputs = pair.inputs[1:]
         kinds = {each.value.kind for each in pair.inputs}
-        if not op.outputs and kinds - {Kind.SHARED} and not op.key[0].is_harmless:
+        if not op.outputs and kinds - {Kind.SHARED} and not (op.key[0].is_harmless or op.is_for_show):
             self._note_export(pair)
         if Kind.MIXED in kinds:
             return next(each.value for each in pair.inputs if each.value.kind is Kind.MIXED)
@@ -94,9 +96,21 @@ class Dataflow:
     def _stacked_items(self, pair: Pair) -> Value | None:
         """A list with a tensor for each row becomes rows when it is stacked or concatenated, in order."""
         items = pair.large.arguments.get("tensors") if pair.large.name in ("stack", "cat") else None
-        if not items or [self.row_of_item.get(ref.id) for ref in items] != list(range(self.sizes.large)):
+        owners = [self.row_of_item.get(ref.id) for ref in items or ()]
+        if not owners or owners != rows.each_position(rows.in_blocks(len(owners), self.sizes.large)):
             return None
-        return self.rows_value(pair.small.outputs[0], pair.large.outputs[0], is_ragged=pair.large.name == "cat")
+        is_ragged = pair.large.name == "cat" or len(owners) > self.sizes.large or items[0].id in self._unbound
+        return self.rows_value(pair.small.outputs[0], pair.large.outputs[0], is_ragged=is_ragged)
+
+    def _note_items(self, pair: Pair) -> None:
+        """`list(tensor)` turns rows into such a list."""
+        if pair.large.name == "unbind":
+            value = pair.inputs[0].value
+            is_plain = value.kind is Kind.ROWS and not (value.is_positional or value.denominators)
+            if is_plain and value.owners and value.axis == pair.large.arguments["dim"]:
+                ids = [ref.id for ref in pair.large.outputs]
+                self.row_of_item.update(zip(ids, rows.each_position(value.owners), strict=True))
+                self._unbound.update(ids if value.is_ragged else ())
 
     def _note_export(self, pair: Pair) -> None:
         self.exports.append(pair)

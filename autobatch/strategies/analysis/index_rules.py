@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from dataclasses import replace
 
 import torch
@@ -19,6 +20,8 @@ _WRITES = ("index_put", "_index_put_impl", "index_add", "index_copy", "scatter",
 def follow_index(pair: Pair, live: list[Input]) -> Value | None:
     """None unless the operator indexes in a way that the rules for a `dim` do not cover."""
     op = pair.large
+    if op.name == "masked_scatter":
+        return _scattered_by_mask(pair)
     if op.name not in _READS + _WRITES:
         return None
     source, axis = pair.inputs[0], pair.axis()
@@ -60,6 +63,19 @@ def follow_index(pair: Pair, live: list[Input]) -> Value | None:
         is_positional=is_positional or op.name == "nonzero" or (is_mask and pointer.value.is_positional),
         is_ragged=source.value.is_ragged if op.name in _WRITES else is_mask or pointer.value.is_ragged,
     )
+
+
+def _scattered_by_mask(pair: Pair) -> Value:
+    """The source's elements fill the mask's places in order, so each row must bring as many as it has places."""
+    target, mask, source = pair.inputs
+    contents = pair.contents.get(mask.ref.id)
+    is_plain = all(e.value.kind is Kind.ROWS and not (e.value.axis or e.value.is_positional) for e in pair.inputs)
+    if is_plain and contents is not None and _owners(pair, mask) == _owners(pair, target):
+        places = contents.expand(target.ref.shape).reshape(len(contents), -1).sum(1).tolist()
+        wanted = rows.merged(zip(rows.each_position(_owners(pair, target)), places, strict=True))
+        if wanted == rows.merged((row, n * math.prod(source.ref.shape[1:])) for row, n in _owners(pair, source)):
+            return replace(target.value, is_arange=False)
+    return mixed(pair.large, "lets one row take from another")
 
 
 def _indices_by_axis(pair: Pair) -> dict[int, Input]:

@@ -11,8 +11,9 @@ from types import CodeType, FrameType
 from typing import NamedTuple
 
 # These branch on the batch without changing the result: they leave out an attention mask that hides nothing, stop
-# generating once every row has ended, or add to a metric's totals.
+# generating once every row has ended, assert that shapes match, or add to a metric's totals.
 _HARMLESS = (
+    "transformers.utils.import_utils",
     "transformers.masking_utils",
     "transformers.modeling_attn_mask_utils",
     "transformers.integrations.sdpa_attention",

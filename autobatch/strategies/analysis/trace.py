@@ -25,7 +25,7 @@ from autobatch.torch_internals import OperatorMode, name_of_operator, named_argu
 
 _MOST_OPERATORS = 200_000
 _MOST_INDICES, MOST_CONSTANTS = 2**22, 64
-_INDEXING = ("index", "gather", "scatter", "nonzero", "masked_select", "_index_put")
+_INDEXING = ("index", "gather", "scatter", "nonzero", "masked_select", "masked_scatter", "_index_put")
 # One call of an operator, named so that it can be found again in another run: where, which, and the how-manieth.
 Key = tuple[Site, str, int]
 
@@ -54,6 +54,7 @@ class Op:
     is_pointwise: bool = False
     is_compiled: bool = False
     is_wrappers_own: bool = False
+    is_for_show: bool = False  # its result only goes into a message
     result: Any = None
 
     def inputs(self) -> list[tuple[str, Ref]]:
@@ -226,7 +227,10 @@ class _MethodMode(TorchFunctionMode):
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         ops, start = self._trace.ops, len(self._trace.ops)
         result = func(*args, **(kwargs or {}))
-        if func is nn.functional.one_hot and (kwargs or {}).get("num_classes", (*args[1:], -1)[0]) != -1:
+        if func is Tensor.__format__:
+            for op in ops[start:]:
+                op.is_for_show = True
+        elif func is nn.functional.one_hot and (kwargs or {}).get("num_classes", (*args[1:], -1)[0]) != -1:
             # Given the number of classes, it reads values only to check their range.
             ops[start:] = [op for op in ops[start:] if op.name != "_local_scalar_dense"]
         elif func in (Tensor.tolist, Tensor.numpy, Tensor.__array__, Tensor.__dlpack__):

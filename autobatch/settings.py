@@ -104,6 +104,7 @@ class SearchSettings(Settings):
     cache: Annotated[Path, Strict(False), AfterValidator(Path.expanduser)] | None = None
     scan_seconds: float = Field(default=10, ge=0)
     progress: bool | None = None
+    local: bool = False
 
     @property
     def smallest_batch_size(self) -> int:

@@ -31,6 +31,7 @@ def require(owner: object, names: str) -> None:
 
 require(torch, "_C._has_storage _C._storage_Use_Count _C.DisableTorchFunction nn.modules.batchnorm._BatchNorm")
 require(torch.utils, "_python_dispatch.TorchDispatchMode _python_dispatch.is_traceable_wrapper_subclass")
+require(torch._C, "_get_dispatch_mode _TorchDispatchModeKey.FAKE")
 require(torch.utils, "_pytree.tree_leaves")
 require(Tensor, "_version _base _indices _values _backward_hooks _post_accumulate_grad_hooks")
 require(type("Function", (torch.autograd.Function,), {}), "_backward_cls._forward_cls")
@@ -137,11 +138,17 @@ class OperatorMode(torch.utils._python_dispatch.TorchDispatchMode):
 
     supports_higher_order_operators = True
 
-    def __init__(self, run: Callable[[Any, Any, dict[str, Any]], Any]) -> None:
+    def __init__(self, run: Callable[[Any, Any, dict[str, Any]], Any], *, sees_shards: bool = False) -> None:
+        """With `sees_shards`, an operator on DTensors comes as those that it runs on this rank's shards."""
         super().__init__()  # type: ignore[no-untyped-call]
-        self._run = run
+        self._run, self._sees_shards = run, sees_shards and "torch.distributed.tensor" in sys.modules
 
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        if self._sees_shards:
+            if any(kind.__module__.startswith("torch.distributed") for kind in types):
+                return NotImplemented
+            if torch._C._get_dispatch_mode(torch._C._TorchDispatchModeKey.FAKE):  # DTensor is working out a shape
+                return func(*args, **(kwargs or {}))
         return self._run(func, args, kwargs or {})
 
 

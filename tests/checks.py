@@ -29,10 +29,7 @@ def no_rank_times_out():
     """Make the coordinator's timeouts longer than the test's, so that waiting one out fails the test."""
     day = timedelta(days=1)
     coordinator.current_coordinator().close()
-    with (
-        mock.patch.object(coordinator, "_ANSWER_TIMEOUT", day),
-        mock.patch.object(collectives, "timeout_of", lambda _: day),
-    ):
+    with mock.patch.object(collectives, "timeout_of", lambda _: day):
         yield
     coordinator.current_coordinator().close()
 

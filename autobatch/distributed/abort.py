@@ -1,8 +1,8 @@
 """Aborting an attempt on every rank when one fails, without leaving any of them waiting in a collective.
 
-Each rank logs the collectives of an attempt, in memory. A failing rank requests an abort through the store. A watcher
-thread on every rank then makes that rank's next collective raise, and publishes its log. Ranks that are behind issue
-placeholders for what the others have already issued. A healthy attempt never touches the store.
+Each rank logs the collectives of an attempt in its own memory. The first rank to fail sets a flag in every other, which
+makes their next collective raise, and then reads their logs. gloo's own thread serves both, so it works on a rank whose
+interpreter is stuck in a device wait. Ranks that are behind then issue placeholders for what others have issued.
 """
 
 from __future__ import annotations
@@ -10,21 +10,21 @@ from __future__ import annotations
 import json
 import threading
 import time
+import zlib
+from array import array
 from collections import Counter, defaultdict
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterator
 from contextlib import suppress
-from datetime import timedelta
 from typing import Any
 
-import torch
-
-from autobatch.distributed.collectives import Collective, group_keys, key_of
-from autobatch.distributed.placeholders import Description, describe, issue_placeholder
+from autobatch.distributed.collectives import Collective, key_of
+from autobatch.distributed.placeholders import Description, Missing, describe
+from autobatch.distributed.side_group import SideGroup
 from autobatch.distributed.substitutes import is_gloo_all_gather, run_as_all_to_all
 
-_FOREVER = timedelta(days=20)
-# What a watcher can be told: to abort for a retry, to abort for good, or just to end.
-_RETRY, _FATAL, _STOP = b"retry", b"fatal", b"stop"
+# The log wraps around. This holds more collectives than a device's queue lets a rank run ahead by.
+_LOG_BYTES = 2**19
+_FLAG, _LOG = 1, 2  # tags
 
 
 class StoppedByPeer(Exception):
@@ -32,114 +32,106 @@ class StoppedByPeer(Exception):
 
 
 class CollectiveLog:
-    """This rank's collectives in the current attempt, and the watcher thread that publishes them at an abort."""
+    """This rank's latest collectives, where any other rank can read them."""
 
-    def __init__(self, store: Any, rank: int, world_size: int, on_fatal: Callable[[], None]) -> None:
-        self._store, self._rank, self._world_size, self._on_fatal = store, rank, world_size, on_fatal
-        self._lock = threading.Lock()
-        self._log: list[tuple[str, Description]] = []
-        self._issued: Counter[str] = Counter()
-        self._aborts = 0
-        self.is_aborted = False
-        self._watcher = threading.Thread(target=self._watch, args=(store.clone(),), name="autobatch-abort", daemon=True)
-        self._watcher.start()
+    def __init__(self, store: Any, group: SideGroup) -> None:
+        self._store, self._group, self._lock = store, group, threading.Lock()
+        self._text, self._flag = memoryview(bytearray(_LOG_BYTES)), array("q", [0])
+        self._attempt = self._offset = 0
+        self._logged: Counter[str] = Counter()
+        self.issued: Counter[str] = Counter()  # apart from the log, because issuing may itself run out of memory
+        self._has_collected = False
+        # gloo moves a buffer only once the other side asks for it, so these wait until an abort.
+        self._flag_receipt = group.receive(self._flag, None, _FLAG)
+        self._offers = {rank: group.send(self._text, rank, _LOG) for rank in group.others}
+
+    @property
+    def is_aborted(self) -> bool:
+        return bool(self._flag[0]) or self._has_collected
 
     def clear(self) -> None:
-        """Begin an attempt. No rank may request a retry until all have called this."""
-        with self._lock:
-            self._aborts += self.is_aborted
-            self._log, self._issued, self.is_aborted = [], Counter(), False
+        """Begin an attempt. No rank may request an abort until all have called this."""
+        if self._flag[0]:
+            reader, self._flag[0] = self._flag[0] - 1, 0
+            self._flag_receipt = self._group.receive(self._flag, None, _FLAG)
+            self._offers[reader] = self._group.send(self._text, reader, _LOG)
+        self._attempt, self._offset, self._has_collected = self._attempt + 1, 0, False
+        self._logged.clear()
+        self.issued.clear()
 
     def issue(self, call: Collective) -> Any:
         """Log and issue a collective, unless the attempt has failed somewhere."""
         if is_gloo_all_gather(call):
             return run_as_all_to_all(call)
-        key, description = key_of(call.group), describe(call)
+        key = key_of(call.group)
         with self._lock:
+            # Before and after: whatever is issued must be in the log by the time that the flag is set.
+            if not self.is_aborted:
+                self._write([key, self._logged[key], self._logged.total(), call.group.rank(), describe(call)])
+                self._logged[key] += 1
             if self.is_aborted:
                 raise StoppedByPeer
-            self._log.append((key, description))
         result = call.issue()
-        self._issued[key] += 1  # apart from the log, because issuing may itself run out of memory
+        self.issued[key] += 1
         return result
 
-    def request_abort(self, *, is_fatal: bool = False) -> bool:
-        """Wake every rank's watcher, unless another rank has. Returns whether the first request was fatal."""
-        first = self._store.compare_set(f"{self._aborts}/kind", b"", _FATAL if is_fatal else _RETRY)
-        if self._store.add(f"{self._aborts}/requests", 1) == 1:
-            self._tell(range(self._world_size), self._aborts, first)
-        return bool(first == _FATAL)
+    def _write(self, entry: list[Any]) -> None:
+        text = json.dumps(entry, separators=(",", ":")).encode()
+        if len(text) > _LOG_BYTES // 2:
+            text = json.dumps([*entry[:-1], None]).encode()
+        line = b"\n%08x%b\n" % (zlib.crc32(text, self._attempt), text)
+        start = self._offset if self._offset + len(line) <= _LOG_BYTES else 0
+        self._offset = start + len(line)
+        self._text[start : self._offset] = line
 
-    def missing_ranks(self, timeout: timedelta) -> list[int]:
-        """After an abort, wait for every watcher to publish. Returns the ranks whose watcher did not."""
-        deadline, pause = time.monotonic() + timeout.total_seconds(), 0.0005
-        while not self._store.check([f"{self._aborts}/ready"]):  # `wait` would log its timeout as an error
-            if time.monotonic() > deadline:
-                return sorted(set(range(self._world_size)) - set(self._read(f"{self._aborts}/present")))
-            time.sleep(pause := min(2 * pause, 0.5))
-        return []
+    def _entries_in(self, text: bytes) -> Iterator[list[Any]]:
+        """The checksum leaves out the lines of earlier attempts, and any that is half written."""
+        for line in text.split(b"\n"):
+            if line.startswith(b"[", 8) and line[:8] == b"%08x" % zlib.crc32(line[8:], self._attempt):
+                yield json.loads(line[8:])
 
-    def catch_up(self, device: torch.device, make_room: Callable[[], None]) -> None:
-        """Issue a placeholder for each collective that only other ranks have issued. All must have published."""
-        missing = []
-        for group, key in group_keys().items():
-            longest = max(self._read(f"{self._aborts}/lengths/{key}"), default=0)
-            if longest > self._issued[key]:
-                log = json.loads(self._store.get(f"{self._aborts}/log/{key}/{longest}"))
-                missing += [(position, key, entry, group) for position, entry in log[self._issued[key] :]]
-        for _, key, description, group in sorted(missing, key=lambda item: item[:2]):
-            try:
-                work = issue_placeholder(description, group, device)
-            except RuntimeError:  # memory is still short
-                make_room()
-                work = issue_placeholder(description, group, device)
-            self._issued[key] += 1
-            with suppress(RuntimeError):  # its result is of no use, and the all-reduce that follows shows a lost rank
-                work.wait()
-            del work
-
-    def stop_watchers(self, ranks: Iterable[int]) -> None:
-        """A watcher left waiting on the store could abort the interpreter at exit, or log that the store has gone."""
-        with suppress(RuntimeError):
-            for abort in (self._aborts, self._aborts + 1):
-                self._tell(ranks, abort, _STOP)
-        self._watcher.join(timeout=2)
-
-    def _tell(self, ranks: Iterable[int], abort: int, message: bytes) -> None:
-        keys = [f"{abort}/wake/{rank}" for rank in ranks]
-        self._store.multi_set(keys, [message] * len(keys))
-
-    def _read(self, key: str) -> list[int]:
-        return [int(number) for number in self._store.get(key).split()] if self._store.check([key]) else []
-
-    def _watch(self, store: Any) -> None:
-        store.set_timeout(_FOREVER)
-        abort = 0
-        while True:
-            key = f"{abort}/wake/{self._rank}"
-            try:
-                if (message := store.get(key)) == _STOP:
-                    return
-                if message == _FATAL:
-                    self._on_fatal()
-                store.delete_key(key)
-                self._publish(store, abort)
-                abort += 1
-            except RuntimeError as error:
-                if "timeout" not in str(error).lower():  # the store is gone, as the main thread will find too
-                    return
-
-    def _publish(self, store: Any, abort: int) -> None:
-        by_group = defaultdict(list)
+    def request_abort(self) -> None:
+        """Stop every rank and publish what they have issued, unless another rank does. Raises if one is lost."""
+        if self._store.add(f"{self._attempt}/requests", 1) > 1:
+            return
         with self._lock:
-            self.is_aborted = True
-            for position, (key, description) in enumerate(self._log):
-                by_group[key].append((position, description))
-        for key, log in by_group.items():
-            # Logs of one length are alike, so each is stored once, and traffic stays linear in the number of ranks.
-            if store.add(f"{abort}/claim/{key}/{len(log)}", 1) == 1:
-                store.set(f"{abort}/log/{key}/{len(log)}", json.dumps(log))
-                store.append(f"{abort}/lengths/{key}", f"{len(log)} ")
-        store.append(f"{abort}/present", f"{self._rank} ")
-        if store.add(f"{abort}/published", 1) == self._world_size:
-            store.set(f"{abort}/ready", "")
+            self._has_collected = True
+        flag = array("q", [self._group.rank + 1])
+        for work in [self._group.send(flag, rank, _FLAG) for rank in self._group.others]:
+            work.wait()
+        logs: dict[str, dict[int, Any]] = defaultdict(dict)
+        text = bytearray(self._text)
+        for rank in [None, *self._group.others]:
+            if rank is not None:
+                self._group.receive(text, rank, _LOG).wait()
+            for key, index, position, group_rank, description in self._entries_in(bytes(text)):
+                logs[key].setdefault(index, (position, {}))[1][group_rank] = description
+        for key, log in logs.items():
+            entries = [(index, position, _distinct(by_rank)) for index, (position, by_rank) in log.items()]
+            self._store.set(f"{self._attempt}/log/{key}", json.dumps(entries))
+        self._store.set(f"{self._attempt}/lengths", json.dumps({key: max(log) + 1 for key, log in logs.items()}))
+
+    def missing(self, groups: dict[Any, str], is_lost: Callable[[], bool]) -> list[Missing]:
+        """The collectives of these groups that only other ranks have issued, once the logs are published."""
+        pause = 0.0005
+        while not self._store.check([f"{self._attempt}/lengths"]):  # `wait` would log its timeout as an error
+            if is_lost():
+                return []
+            time.sleep(pause := min(2 * pause, 0.5))
+        lengths, missing = json.loads(self._store.get(f"{self._attempt}/lengths")), []
+        for group, key in groups.items():
+            if wanted := range(self.issued[key], lengths.get(key, 0)):
+                entries = {index: rest for index, *rest in json.loads(self._store.get(f"{self._attempt}/log/{key}"))}
+                with suppress(KeyError):
+                    own = [Missing(entries[index][0], group, dict(entries[index][1])) for index in wanted]
+                    if all(all(each.descriptions.values()) for each in own):
+                        missing += own
+                        continue
+                raise RuntimeError(f"another rank is {len(wanted)} collectives ahead, more than its log holds")
+        return missing
+
+
+def _distinct(by_rank: dict[int, Description]) -> list[tuple[int, Description]]:
+    """One rank's description serves all, unless the ranks exchange parts of different sizes."""
+    items = list(by_rank.items())
+    return items if any(each and each["is_uneven"] for each in by_rank.values()) else items[:1]

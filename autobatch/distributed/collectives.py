@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import threading
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from datetime import timedelta
@@ -13,7 +14,7 @@ import torch.distributed as dist
 from torch import Tensor
 
 from autobatch.errors import UnsupportedError
-from autobatch.torch_internals import dynamo, require
+from autobatch.torch_internals import require
 
 _POINT_TO_POINT = ("send", "recv_", "recv_any_source_")
 _METHODS = {
@@ -59,6 +60,16 @@ class Collective:
         self.group: Any = dist.ProcessGroup.unbox(self.arguments["process_group"])
         self.tensors = arguments[: self._operator.argument_names.index("process_group")]
 
+    @property
+    def is_point_to_point(self) -> bool:
+        return self.name in _POINT_TO_POINT
+
+    def refuse_point_to_point(self) -> None:
+        if self.is_point_to_point:
+            raise UnsupportedError(
+                "The step sends tensors from rank to rank, as pipeline parallelism does. autobatch cannot recover that."
+            )
+
     def issue(self) -> Any:
         return self._operator.redispatch(self._keys, *self._positional)
 
@@ -78,8 +89,9 @@ def flattened(tensors: Any) -> list[Tensor]:
 def check_names() -> None:
     require(torch.ops.c10d, " ".join(_OPERATORS))
     require(torch._C, "_distributed_c10d._create_work_from_future _dispatch_keyset_full_after DispatchKey")
-    require(torch, "library.Library._destroy ops.c10d.barrier.default._schema")
+    require(torch, "ops.c10d.barrier.default._schema")
     require(dist.ProcessGroup, "unbox _get_backend _device_types")
+    require(dist, "_make_nccl_premul_sum")
     require(dist.distributed_c10d, "_get_default_store _world.pg_names _world.pg_group_ranks")
 
 
@@ -101,6 +113,24 @@ def timeout_of(group: Any) -> timedelta:
     return getattr(options, "_timeout", dist.constants.default_pg_timeout)
 
 
+def backend_for(group: Any, device_type: str) -> str | None:
+    """`get_backend` answers "undefined" for a group that was made without naming one."""
+    pairs = (pair.split(":") for pair in dist.get_backend_config(group).split(","))
+    return next((backend for device, backend in pairs if device == device_type), None)
+
+
+def abort_nccl() -> None:
+    """End the collectives that wait for a lost rank. Until then, every wait for the device would block."""
+    for group in group_keys():
+        if backend_for(group, "cuda") == "nccl":
+            group._get_backend(torch.device("cuda")).abort()
+
+
+def reduction_for(code: int) -> Any:
+    kind = dist.ReduceOp.RedOpType(code)
+    return dist._make_nccl_premul_sum(1.0) if kind.name == "PREMUL_SUM" else dist.ReduceOp(kind)
+
+
 def wait_for_gloo(group: Any) -> None:
     """A barrier that, unlike the group's own, allocates nothing."""
     group._get_backend(torch.device("cpu")).barrier().wait()
@@ -113,29 +143,37 @@ def method_for(group: Any, name: str) -> tuple[Callable[..., Any], Any]:
     return getattr(group, method), getattr(torch._C._distributed_c10d, options_class)()
 
 
-def _kernel(handle: Callable[[Collective], Any], below: Any, name: str, keys: Any, *arguments: Any) -> Any:
-    if name in _POINT_TO_POINT:
-        raise UnsupportedError(
-            "The step sends tensors from rank to rank, as pipeline parallelism does. autobatch cannot recover that."
-        )
-    return handle(Collective(name, keys & below, arguments))
+Handler = Callable[[Collective], Any]
+_handlers: list[tuple[int, Handler]] = []  # with the thread that each is for, the innermost last
+
+
+def _kernel(below: Any, name: str, keys: Any, *arguments: Any) -> Any:
+    if _handlers:
+        # Backward and communication hooks run on torch's own threads, which Python knows only as dummies.
+        thread = threading.current_thread()
+        for owner, handle in _handlers[::-1]:
+            if owner == thread.ident or thread.name.startswith("Dummy-"):
+                return handle(Collective(name, keys & below, arguments))
+    return _operator(name).redispatch(keys & below, *arguments)
 
 
 @cache
-def _uncompiled_kernel() -> Any:
-    """Called from inside a compiled model, the kernel would be compiled too."""
-    return torch.compiler.disable(_kernel)
+def _register_kernels() -> torch.library.Library:
+    """They stay, since another thread may be inside one at any time. Outside `intercepted` they pass calls on."""
+    check_names()
+    below = torch._C._dispatch_keyset_full_after(torch._C.DispatchKey.BackendSelect)
+    kernel, library = torch.compiler.disable(_kernel), torch.library.Library("c10d", "IMPL")
+    for name in _OPERATORS:
+        library.impl(name, partial(kernel, below, name), "BackendSelect", with_keyset=True)
+    return library
 
 
 @contextmanager
-def intercepted(handle: Callable[[Collective], Any]) -> Iterator[None]:
-    """Pass every collective of this process, from any thread, to `handle`."""
-    below = torch._C._dispatch_keyset_full_after(torch._C.DispatchKey.BackendSelect)
-    kernel = _uncompiled_kernel() if dynamo() else _kernel
-    library = torch.library.Library("c10d", "IMPL")
+def intercepted(handle: Handler) -> Iterator[None]:
+    """Pass this thread's collectives to `handle`, with those of its backward passes."""
+    _register_kernels()
+    _handlers.append(entry := (threading.get_ident(), handle))
     try:
-        for name in _OPERATORS:
-            library.impl(name, partial(kernel, handle, below, name), "BackendSelect", with_keyset=True)
         yield
     finally:
-        library._destroy()
+        _handlers.remove(entry)

@@ -4,20 +4,21 @@ from __future__ import annotations
 
 import warnings
 from collections.abc import Iterator
-from contextlib import AbstractContextManager, nullcontext
+from contextlib import AbstractContextManager, contextmanager, nullcontext
+from types import SimpleNamespace
 from typing import Any
 
+import torch
 import torch.distributed as dist
 
 from autobatch.distributed.wrapper import Slot, Wrapper
 from autobatch.errors import UnsupportedError
-from autobatch.torch_internals import require
+from autobatch.patching import patched
+from autobatch.torch_internals import gradient_hooks_of, require
 
 
 class Ddp(Wrapper):
     """One `DistributedDataParallel` module."""
-
-    shards_parameters = False
 
     def __init__(self, root: Any) -> None:
         super().__init__(root)
@@ -25,7 +26,8 @@ class Ddp(Wrapper):
             root,
             "_build_params_for_reducer _build_debug_param_to_name_mapping _ddp_init_helper _set_static_graph "
             "_remove_autograd_hooks _has_rebuilt_buckets _comm_hooks _delay_all_reduce_params _module_parameters "
-            "require_forward_param_sync mixed_precision _get_ddp_logging_data",
+            "require_forward_param_sync mixed_precision _get_ddp_logging_data _join_config._replace "
+            "_pre_forward _post_forward",
         )
         require(dist, "_register_comm_hook Reducer._autograd_hook Logger._set_comm_hook_name")
         for feature, in_use in (
@@ -56,6 +58,10 @@ class Ddp(Wrapper):
         for hook, state in ddp._comm_hooks:
             ddp.logger._set_comm_hook_name(hook.__qualname__)
             dist._register_comm_hook(self.root.reducer, state, hook)
+        self.helpers_restored()
+
+    def helpers_restored(self) -> None:
+        for state in self.stateful_helpers():
             _forget_buckets(state)
 
     def gradient_slots(self) -> Iterator[Slot]:
@@ -80,6 +86,49 @@ class Ddp(Wrapper):
     def deferred_sync(self) -> AbstractContextManager[object]:
         # torch cannot record a static graph from a first pass under no_sync.
         return nullcontext() if self.root.static_graph else self.root.no_sync()
+
+    @property
+    def is_joinable(self) -> bool:
+        """Whether it is used with `join()`, so that other ranks may have run out of batches."""
+        return bool(self.root._join_config.enable)
+
+    def can_reduce_afterwards(self) -> bool:
+        parameters, are_sparse = self.root._build_params_for_reducer()
+        return not (self.root.static_graph or any(are_sparse) or any(any(gradient_hooks_of(p)) for p in parameters))
+
+    @contextmanager
+    def left_alone(self) -> Iterator[None]:
+        """Make the wrapper only call its module, with no collective and no change to its reducer."""
+        ddp = self.root
+        with (
+            patched(ddp, "_join_config", ddp._join_config._replace(enable=False)),
+            patched(ddp, "require_forward_param_sync", False),
+            patched(ddp, "reducer", SimpleNamespace(_rebuild_buckets=bool)),
+            patched(ddp, "static_graph", False),
+            patched(ddp, "find_unused_parameters", False),
+            ddp.no_sync(),
+        ):
+            yield
+
+    @contextmanager
+    def reducing_afterwards(self) -> Iterator[None]:
+        """Issue the collectives of one iteration, before and after the block, whatever is run inside it."""
+        ddp = self.root
+        with torch.enable_grad():
+            ddp._pre_forward(None)
+        with self.left_alone():
+            yield
+        with torch.enable_grad():
+            zero = sum(p.sum() * 0 for p in ddp.parameters() if p.requires_grad and p.grad is not None)
+            ddp._post_forward(zero).backward()
+
+    def will_broadcast_buffers(self) -> bool:
+        return bool(self.root.will_sync_module_buffers())
+
+    def broadcast_buffers(self) -> None:
+        """As a forward pass without gradients does, after which the next has no need to."""
+        with torch.no_grad():
+            self.root._post_forward(self.root._pre_forward(None))
 
 
 def _replace_builtin_hook(ddp: Any) -> None:

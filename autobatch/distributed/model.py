@@ -2,21 +2,24 @@
 
 from __future__ import annotations
 
+import gc
 import sys
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
 from functools import cached_property
+from itertools import compress
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 
 from autobatch.distributed.ddp import Ddp
+from autobatch.distributed.tensor_parallel import TensorParallel
 from autobatch.distributed.wrapper import Slot, Wrapper
 from autobatch.errors import InvalidArgumentError, UnsupportedError
 from autobatch.memory.backends import memory_of
 from autobatch.memory.device import DeviceMemory
-from autobatch.memory.storages import clear_gradients
+from autobatch.memory.storages import clear_gradients, with_subclasses
 from autobatch.torch_internals import submodules_of
 
 
@@ -29,7 +32,7 @@ class WrappedModel:
                 f"model must be a torch.nn.Module, not {type(module).__name__}. For several, pass nn.ModuleList([...])."
             )
         self.module = module
-        self.wrappers = list(_wrappers_in(module, frozenset(), set()))
+        self.wrappers = wrappers_of(module)
 
     def parameters(self) -> list[Tensor]:
         return list(self.module.parameters())
@@ -78,18 +81,17 @@ class WrappedModel:
     def process_groups(self) -> list[Any]:
         return list({id(group): group for wrapper in self.wrappers for group in wrapper.process_groups()}.values())
 
+    @property
+    def ranks_sharing_a_batch(self) -> int:
+        return max((each.size for each in self.wrappers if isinstance(each, TensorParallel)), default=1)
+
     def check_parallelism(self) -> None:
-        """Refuse anything but data parallelism: micro-batches and trials assume that each rank has rows of its own."""
-        managed = {id(p) for wrapper in self.wrappers if wrapper.shards_parameters for p in wrapper.root.parameters()}
-        ranks_spanned = max((wrapper.ranks_spanned() for wrapper in self.wrappers), default=None)
-        for name, parameter in self.module.named_parameters():
-            mesh = getattr(parameter, "device_mesh", None)
-            if mesh is not None and mesh.size() > (ranks_spanned or 1 if id(parameter) in managed else 1):
-                raise UnsupportedError(f"autobatch does not support tensor parallelism, which splits {name}.")
-        if ranks_spanned not in (None, world_size := torch.distributed.get_world_size() if self.wrappers else 1):
+        """Refuse a model that leaves some ranks out, since all ranks must attempt every batch together."""
+        spanned = max((wrapper.ranks_spanned() for wrapper in self.wrappers), default=1) * self.ranks_sharing_a_batch
+        if self.wrappers and spanned < (world_size := torch.distributed.get_world_size()):
             raise UnsupportedError(
-                f"The model is data parallel over {ranks_spanned} of {world_size} ranks. autobatch does not support "
-                "tensor parallelism, pipeline parallelism or separate jobs in one process group."
+                f"The model is data or tensor parallel over {spanned} of {world_size} ranks. autobatch does not "
+                "support pipeline parallelism, or separate jobs in one process group."
             )
 
     def gradient_slots(self) -> list[Slot]:
@@ -105,6 +107,20 @@ class WrappedModel:
             for wrapper in self.wrappers:
                 stack.enter_context(wrapper.deferred_sync())
             yield
+
+
+def wrappers_of(module: nn.Module) -> list[Wrapper]:
+    wrappers = list(_wrappers_in(module, frozenset(), set()))
+    split = TensorParallel.find(module, wrappers) if "torch.distributed.tensor" in sys.modules else None
+    return [*wrappers, split] if split else wrappers
+
+
+def live_wrapped_modules() -> list[nn.Module]:
+    """Every DDP or FSDP module of this process."""
+    kinds, fsdp = [nn.parallel.DistributedDataParallel], sys.modules.get("torch.distributed.fsdp")
+    kinds += [fsdp.FullyShardedDataParallel, fsdp.FSDPModule] if fsdp else []
+    things, wanted = gc.get_objects(), set().union(*map(with_subclasses, kinds))
+    return list(compress(things, map(wanted.__contains__, map(type, things))))
 
 
 def unwrapped(module: nn.Module) -> nn.Module:

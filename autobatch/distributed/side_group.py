@@ -1,7 +1,8 @@
-"""The gloo group on which ranks agree about a few integers."""
+"""The gloo group on which ranks agree about a few integers, and notice that one of them has gone."""
 
 from __future__ import annotations
 
+import threading
 from array import array
 from collections.abc import Callable, Sequence
 from contextlib import suppress
@@ -12,18 +13,23 @@ import torch
 import torch.distributed as dist
 
 _MOST_VALUES = 16
+_NEVER_SENT = 0  # a tag
+_FOREVER = timedelta(days=20)
 
 
 class SideGroup:
-    """A gloo group of all ranks, apart from the user's. It needs no device memory or sync, and is not intercepted."""
+    """A gloo group of all ranks, apart from the user's. It needs no device memory or sync, and is not intercepted.
+
+    Its buffers lie outside torch's allocator, because the ranks must be able to agree when memory has run out.
+    """
 
     def __init__(self, store: Any, rank: int, world_size: int, timeout: timedelta) -> None:
         self._backend: Any = dist.ProcessGroupGloo(store, rank, world_size, timeout)
-        self._others = [other for other in range(world_size) if other != rank]
+        self.rank, self.others = rank, [(rank + step) % world_size for step in range(1, world_size)]
+        self.is_broken = False
 
     def all_reduce_max(self, values: Sequence[int]) -> Callable[[], list[int]]:
         """Start the all-reduce. Returns a function that waits for the largest of each value."""
-        # Outside torch's allocator, because the ranks must be able to agree when memory has run out.
         numbers = array("q", [*values, *[0] * (_MOST_VALUES - len(values))])
         work = self._backend.allreduce(torch.frombuffer(numbers, dtype=torch.int64), dist.ReduceOp.MAX)
 
@@ -33,10 +39,39 @@ class SideGroup:
 
         return result
 
-    def abort(self) -> None:
-        """Make this rank's pending and later all-reduces raise. Any thread may call it."""
-        # gloo's own abort() does nothing, but it closes all its connections when a receive times out.
-        nothing = torch.frombuffer(bytearray(1), dtype=torch.uint8)
-        for other in self._others:
+    def send(self, buffer: Any, rank: int, tag: int) -> Any:
+        return self._backend.send([torch.frombuffer(buffer, dtype=torch.uint8)], rank, tag)
+
+    def receive(self, buffer: Any, rank: int | None, tag: int) -> Any:
+        """From any rank, if none is given."""
+        tensors = [torch.frombuffer(buffer, dtype=torch.uint8)]
+        return self._backend.recv_anysource(tensors, tag) if rank is None else self._backend.recv(tensors, rank, tag)
+
+    def watch(self, on_broken: Callable[[], None]) -> threading.Thread:
+        """Start a thread that calls `on_broken` when the connection to the next rank closes, or at `abort`."""
+
+        def wait() -> None:
             with suppress(RuntimeError):
-                self._backend.recv([nothing], other, 1).wait(timedelta(milliseconds=1))
+                self.receive(bytearray(1), self.others[0], _NEVER_SENT).wait(_FOREVER)
+            self.is_broken = True
+            on_broken()
+
+        thread = threading.Thread(target=wait, name="autobatch-abort", daemon=True)
+        thread.start()
+        return thread
+
+    def disconnected_ranks(self) -> list[int]:
+        ranks = []
+        for other in self.others:
+            try:
+                self.receive(bytearray(1), other, _NEVER_SENT)
+            except RuntimeError:
+                ranks.append(other)
+        return sorted(ranks)
+
+    def abort(self) -> None:
+        """Make this rank's pending and later operations raise. Any thread may call it."""
+        # gloo's own abort() does nothing, but it closes all its connections when a receive times out.
+        for other in self.others:
+            with suppress(RuntimeError):
+                self.receive(bytearray(1), other, _NEVER_SENT).wait(timedelta(milliseconds=1))

@@ -2,17 +2,27 @@
 
 from __future__ import annotations
 
+import inspect
+import traceback
 from typing import Any
 
 import torch
-import torch.distributed as dist
 from torch import Tensor
 
-from autobatch.distributed.collectives import Collective, flattened
+from autobatch.distributed.collectives import Collective, backend_for, flattened
+
+
+class NeedsOtherRanks(Exception):
+    """The step goes on with a Python object from another rank, for which nothing can stand in."""
 
 
 def run_locally(call: Collective) -> Any:
     """Fill the outputs as if every rank held this rank's values. The memory is right; the values mean nothing."""
+    call.refuse_point_to_point()
+    if call.name in ("broadcast_", "scatter_"):
+        callers = (frame.f_code.co_name for frame, _ in traceback.walk_stack(inspect.currentframe()))
+        if name := next((each for each in callers if each in ("broadcast_object_list", "scatter_object_list")), None):
+            raise NeedsOtherRanks(f"{name} cannot run on one rank alone")
     if len(call.tensors) == 2:
         outputs, inputs = map(flattened, call.tensors)
         with torch.no_grad():
@@ -41,7 +51,7 @@ def is_gloo_all_gather(call: Collective) -> bool:
     if call.name not in ("allgather_", "_allgather_base_"):
         return False
     source = call.tensors[1] if call.name == "_allgather_base_" else call.tensors[1][0]
-    return bool(source.is_cpu) and "gloo" in dist.get_backend(call.group)
+    return bool(source.is_cpu) and backend_for(call.group, "cpu") == "gloo"
 
 
 def run_as_all_to_all(call: Collective) -> Any:

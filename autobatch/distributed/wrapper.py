@@ -16,8 +16,6 @@ Slot = tuple[Any, str]
 class Wrapper(ABC):
     """One root of DDP, FSDP1 or FSDP2. Making one changes nothing and raises if it could not be reset in full."""
 
-    shards_parameters = True
-
     def __init__(self, root: Any) -> None:
         self.root = root
 
@@ -41,6 +39,9 @@ class Wrapper(ABC):
 
     def gradients_restored(self) -> None:  # noqa: B027
         """Called when gradients from before a reset have been put back."""
+
+    def helpers_restored(self) -> None:  # noqa: B027
+        """Called when the `stateful_helpers` have been put back."""
 
     def compute_device(self) -> torch.device | None:
         return None

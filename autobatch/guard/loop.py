@@ -13,12 +13,13 @@ import torch
 
 from autobatch.data.micro_batches import Batch, Split, Splitter
 from autobatch.data.structure import name_of
-from autobatch.distributed.coordinator import ALONE, Coordinator, current_coordinator, is_lost_connection
+from autobatch.distributed.coordinator import is_lost_connection
 from autobatch.errors import AutobatchError, UpdateInterruptedError
 from autobatch.guard import messages
 from autobatch.guard.hooks import UnknownUpdates
 from autobatch.guard.planner import Order, Planner, Progress, is_from_recomputing
 from autobatch.guard.policy import MicroBatchPolicy
+from autobatch.guard.ranks import Ranks, StartOver
 from autobatch.guard.saving import StateSaver
 from autobatch.recovery.attempt import retry_once, roll_back, run_attempt
 from autobatch.recovery.cleanup import clean_up
@@ -53,7 +54,7 @@ class Guard:
     def __init__(self, step: Step, settings: GuardSettings, split: Split | None, policy: MicroBatchPolicy) -> None:
         step.model.check_parallelism()
         self.step, self._settings, self._policy = step, settings, policy
-        self._memory, self._saver = step.model.memory, StateSaver(step)
+        self._memory, self._saver, self._ranks = step.model.memory, StateSaver(step), Ranks(step)
         min_rows = partial(_min_rows, settings, self._saver)
         self._splitter = Splitter(split, min_rows, settings.multiple_of, settings.micro_batch_size)
         self._planner = Planner(step, settings, self._saver, policy, is_split_given=split is not None)
@@ -68,50 +69,55 @@ class Guard:
         batch = Batch(data, self._splitter, args, kwargs)
         if current_trial.get() is not None:
             return self._run_trial(batch)
-        coordinator, limits = current_coordinator() if self.step.model.wrappers else ALONE, self._policy.limits
+        limits = self._policy.limits
         try:
+            self._ranks.assign()
+            if not self._ranks.can_retry():
+                return self._run_unguarded(batch)
             with self._memory.capped(self._cap_bytes) if self._cap_bytes else nullcontext():
-                return self._run(batch, coordinator)
+                return self._run(batch)
         except BaseException as error:
             self._policy.limits, self._planner.may_any_rank_split = limits, True  # such a batch says nothing of others
-            self._give_up(error, batch, coordinator)
+            self._give_up(error, batch)
             raise
 
-    def _run(self, batch: Batch, coordinator: Coordinator) -> Any:
+    def _run(self, batch: Batch) -> Any:
         step, planner, limits = self.step, self._planner, self._policy.limits
         self._prepare(batch)
         progress, changed_input = Progress(batch), _watch_inputs(batch)
         # A custom step's micro-batches are attempted one by one. Any other step's only part is the whole batch.
         pending, done, outputs = deque([batch]), [], []
-        while pending:
-            part, compilation = pending[0], CompilationWatch()
-            order, finish_agreeing = planner.agree(progress, part, coordinator)
-            if progress.is_unfit and self._settings.on_unfit == "raise":
-                raise messages.nothing_fits(progress, str(self._memory.device), is_exact=self._settings.exact)
-            with closing(self._saver.save(batch)) as state, compilation:
-                updates = UnknownUpdates(
-                    step, state, is_split=order.micro_batches > 1 and order.plan.is_exact and not planner.is_users_word
-                )
-                work = partial(self._attempt, progress, part, order, state, updates, compilation)
-                outcome = run_attempt(work, state, coordinator, partial(self._is_recoverable, progress, order))
-            finish_agreeing()
-            if isinstance(outcome, Failure):
-                updates.raise_if_any(outcome.message)
-                _raise_if_changed(changed_input(), outcome)
-                rows = None if order.plan == WHOLE else order.plan.rows_at_once(part)
-                planner.record_failure(
-                    progress, order, rows, outcome, compilation, has_copies=state.has_copies_on_device
-                )
-                del state, work, updates  # or what they hold would still take memory in the next attempt
-            elif order.is_skipped:
-                return self._skip(progress, limits)
-            elif outcome.parts:
-                pending.popleft()
-                pending.extendleft(reversed(outcome.parts))
-                progress.again = order.plan
-            else:
-                done.append(pending.popleft())
-                outputs.append(outcome)
+        with self._ranks.around_attempts():
+            while pending:
+                part, compilation = pending[0], CompilationWatch()
+                order, finish_agreeing = planner.agree(progress, part, step.coordinator)
+                if progress.is_unfit and (self._settings.on_unfit == "raise" or self._ranks.joinable):
+                    raise messages.nothing_fits(progress, str(self._memory.device), is_exact=self._settings.exact)
+                with closing(self._saver.save(batch)) as state, compilation:
+                    is_split = order.micro_batches > 1 and order.plan.is_exact and not planner.is_users_word
+                    updates = UnknownUpdates(step, state, is_split=is_split)
+                    work = partial(self._attempt, progress, part, order, state, updates, compilation)
+                    outcome = run_attempt(work, state, step.coordinator, partial(self._is_recoverable, progress, order))
+                finish_agreeing()
+                if isinstance(outcome, Failure):
+                    updates.raise_if_any(outcome.message)
+                    _raise_if_changed(changed_input(), outcome)
+                    if outcome.error_type is StartOver:
+                        self._start_over(batch, state)
+                    else:
+                        planner.record_failure(progress, order, part, outcome, compilation, state.has_copies_on_device)
+                    del state, work, updates  # or what they hold would still take memory in the next attempt
+                elif order.is_skipped:
+                    return self._skip(progress, limits)
+                elif outcome.parts:
+                    pending.popleft()
+                    pending.extendleft(reversed(outcome.parts))
+                    progress.again = order.plan
+                else:
+                    done.append(pending.popleft())
+                    outputs.append(outcome)
+        if self._ranks.joinable:  # the gradients have only now been reduced
+            step.prepare_update()
         step.update()
         if self._is_first and (name := changed_input()):
             logger.warning("The step changes %s in place, so it cannot be retried. Change a copy.", name)
@@ -121,6 +127,18 @@ class Guard:
         real = [index for index, part in enumerate(done) if not part.is_padding]
         joiner = Joiner([done[index].rows for index in real], [])
         return joiner.join([outputs[index].output for index in real], Rule("guess"))
+
+    def _start_over(self, batch: Batch, state: SavedState) -> None:
+        state.variables.restore(only_results=False)
+        self._ranks.assign()
+        self._planner.may_any_rank_split = True
+        self._prepare(batch)
+
+    def _run_unguarded(self, batch: Batch) -> Any:
+        output = run_whole(self.step, batch)
+        self.step.prepare_update()
+        self.step.update()
+        return output
 
     def _prepare(self, batch: Batch) -> None:
         if self._is_first:
@@ -151,7 +169,8 @@ class Guard:
         if order.micro_batches > 1 and not step.is_atomic:
             return _Result(parts=part.split(plan.micro_batch_size, order.micro_batches))
         changes = nullcontext() if analysis is None or plan == WHOLE else applied(plan, part, analysis, state)
-        with self._saver.watching(state, is_retry=progress.is_retry), updates, changes:
+        ranks = self._ranks.watching(part, is_as_in_plain_torch=plan == WHOLE and not progress.is_retry)
+        with self._saver.watching(state, is_retry=progress.is_retry), ranks, updates, changes:
             if order.micro_batches == 1 or analysis is None:
                 result = _Result(run_whole(step, part))
             else:
@@ -163,14 +182,15 @@ class Guard:
                 result = _Result(output, contradiction=shares.contradiction)
         if compilation.has_compiled:  # that leaves tensors in reference cycles, which the update would run beside
             self._memory.release()
-        step.prepare_update(is_memory_tight=progress.is_retry or self._policy.is_limited)
+        if not self._ranks.joinable:
+            step.prepare_update(is_memory_tight=progress.is_retry or self._policy.is_limited)
         return result
 
     def _is_recoverable(self, progress: Progress, order: Order, error: BaseException) -> bool:
         plan = order.plan
         if may_be_oom(error):  # a library's error that the smallest plan raises twice was not for lack of memory
             return is_oom(error) or not progress.is_last_chance
-        if isinstance(error, NotExact) or (
+        if isinstance(error, NotExact | StartOver) or (
             (plan.checkpoints or plan.chunk_size) and is_from_recomputing(type(error), str(error))
         ):
             return True
@@ -199,8 +219,9 @@ class Guard:
             self._warnings.of_side_effects(planner.analyses.unrestored)
             policy.stats.inexact_steps += self._warnings.of_inexactness(progress, order, contradiction)
 
-    def _give_up(self, error: BaseException, batch: Batch, coordinator: Coordinator) -> None:
+    def _give_up(self, error: BaseException, batch: Batch) -> None:
         """Make the other ranks raise too, and leave the model ready for another step."""
+        coordinator = self.step.coordinator
         try:
             coordinator.abandon(error, self.step.model)
         finally:

@@ -12,6 +12,7 @@ from torch.utils.checkpoint import CheckpointError
 
 from autobatch.data.micro_batches import Batch
 from autobatch.distributed.coordinator import Coordinator
+from autobatch.errors import UnsupportedError
 from autobatch.guard.analyses import Analyses
 from autobatch.guard.policy import MicroBatchPolicy
 from autobatch.guard.saving import StateSaver
@@ -79,6 +80,7 @@ class _Proposal(NamedTuple):
     is_unfit: int
     needs_reset: int
     counts_first: int
+    has_no_rows: int
 
 
 class Planner:
@@ -122,7 +124,13 @@ class Planner:
             own = [each for each in self._plans(progress) if each.stage == stage]
             plan = (own[0] if own else plan)._replace(stage=stage, micro_batch_size=plan.micro_batch_size)
         if count > 1:
-            plan = plan._replace(micro_batch_size=part.agreed_sizes(plan.micro_batch_size, count)[0])
+            is_shared = self._step.model.ranks_sharing_a_batch > 1  # then the sizes must follow from the count alone
+            sizes = part.agreed_sizes(None if is_shared else plan.micro_batch_size, count)
+            plan = plan._replace(micro_batch_size=sizes[0])
+            if is_shared and agreed.has_no_rows:
+                raise UnsupportedError(
+                    "Tensor-parallel ranks must split a batch alike, but one found no way. Pass split=."
+                )
         needs_reset = bool(agreed.needs_reset) and coordinator.world_size > 1
         return Order(plan, count, bool(agreed.is_unfit), needs_reset, bool(agreed.counts_first)), finish
 
@@ -140,6 +148,7 @@ class Planner:
             is_unfit=progress.is_unfit,
             needs_reset=progress.needs_reset,
             counts_first=self._counts_first,
+            has_no_rows=part.layout is None and part.splitter.split is None,
         )
 
     def _note_limits(self, result: Callable[[], list[int]]) -> None:
@@ -217,14 +226,14 @@ class Planner:
         self,
         progress: Progress,
         order: Order,
-        rows: int | None,
+        part: Batch,
         failure: Failure,
         compilation: CompilationWatch,
-        *,
         has_copies: bool,
     ) -> None:
-        """`rows` ran at once, or None for the whole batch. `has_copies` says that saved state took device memory."""
+        """`has_copies` says that saved state took device memory."""
         plan, batch, policy = order.plan, progress.batch, self._policy
+        rows = None if plan == WHOLE else plan.rows_at_once(part)
         progress.is_retry, progress.again = True, None
         if not failure.is_own:
             policy.stats.recoveries += 1

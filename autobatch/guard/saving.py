@@ -47,14 +47,20 @@ class StateSaver:
         return self._inventory
 
     def _roots(self, batch: Batch | None) -> list[object]:
-        return [*self._step.roots(), *(batch.args if batch else ()), *(batch.kwargs.values() if batch else ())]
+        step = self._step
+        return [
+            *step.roots(),
+            *step.found_modules,
+            *(batch.args if batch else ()),
+            *(batch.kwargs.values() if batch else ()),
+        ]
 
     def save(self, batch: Batch, *, on_device: bool = True) -> SavedState:
         def save(on_device: bool) -> SavedState:
             return SavedState(
                 self.inventory(),
                 others=others,
-                variables=SavedVariables(nearby, step.owner),
+                variables=SavedVariables(nearby, step.owner, has_peers=step.coordinator.world_size > 1),
                 changing=self._changing_ids,
                 on_device=on_device,
                 copies_gradients=step.is_training or not on_device,

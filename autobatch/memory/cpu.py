@@ -37,7 +37,7 @@ class CpuMemory(DeviceMemory):
 
     def limit_bytes(self) -> int:
         if self._limit_bytes is None:
-            self._limit_bytes = self.in_use_bytes() + host.available_bytes()
+            self._limit_bytes = self.in_use_bytes() + host.own_share_bytes()
         return self._limit_bytes
 
     def in_use_bytes(self) -> int:

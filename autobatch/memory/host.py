@@ -15,6 +15,7 @@ CGROUP_ROOT = Path("/sys/fs/cgroup")
 CGROUP_MEMBERSHIP = Path("/proc/self/cgroup")
 # For the interpreter and the kernel, which would otherwise kill a process that takes the last byte.
 _RESERVE_SHARE, _RESERVE_MOST_BYTES = 0.1, 512 * 2**20
+_ranks = 1
 
 
 def total_bytes() -> int:
@@ -24,6 +25,17 @@ def total_bytes() -> int:
 def available_bytes() -> int:
     free = min([psutil.virtual_memory().available, *(limit - used for limit, used in _cgroup_limits())])
     return max(0, free - min(int(free * _RESERVE_SHARE), _RESERVE_MOST_BYTES))
+
+
+def share_among(ranks: int) -> None:
+    """Note how many ranks run on this host."""
+    global _ranks
+    _ranks = ranks
+
+
+def own_share_bytes() -> int:
+    """This rank's part of what is available, since the others on the host take theirs at the same time."""
+    return available_bytes() // _ranks
 
 
 def shared_memory_bytes() -> int | None:

@@ -72,12 +72,12 @@ def live_storages(device: torch.device, known: Iterable[Tensor] = ()) -> list[Un
 
     After `gc.freeze()`, the tensors from before it are found only if they are `known`.
     """
-    things, kinds = gc.get_objects(), _with_subclasses(Tensor)
+    things, kinds = gc.get_objects(), with_subclasses(Tensor)
     with without_torch_function():
         tensors = [*known, *compress(things, map(kinds.__contains__, map(type, things)))]  # there may be millions
         gradients = [tensor.grad for tensor in tensors if is_leaf(tensor) and tensor.grad is not None]
         return storages_of(tensors + gradients, device)
 
 
-def _with_subclasses(kind: type) -> set[type]:
-    return {kind}.union(*map(_with_subclasses, kind.__subclasses__()))
+def with_subclasses(kind: type) -> set[type]:
+    return {kind}.union(*map(with_subclasses, kind.__subclasses__()))

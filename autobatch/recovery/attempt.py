@@ -10,7 +10,7 @@ from autobatch.distributed.abort import StoppedByPeer
 from autobatch.distributed.coordinator import Coordinator
 from autobatch.recovery.cleanup import clean_up, make_room
 from autobatch.recovery.failure import Failure, clear_frames
-from autobatch.recovery.oom import is_oom
+from autobatch.recovery.oom import Cause, cause_of, is_oom
 from autobatch.state.saved import SavedState
 
 Result = TypeVar("Result")
@@ -32,7 +32,7 @@ def run_attempt(
 
     try:
         try:
-            with coordinator.attempt(may_retry):
+            with coordinator.attempt(may_retry, lambda error: cause_of(error) is Cause.DEVICE_LOST):
                 return work()
         except BaseException as error:
             if not may_retry(error):

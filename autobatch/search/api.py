@@ -43,11 +43,13 @@ def tune(
     try_remedies: bool = False,
     cache: str | os.PathLike[str] | None = None,
     progress: bool | None = None,
+    local: bool = False,
 ) -> Report:
     """Find the largest batch size that fits, and return it with the evidence.
 
     Weights, gradients, optimizer state and random generators are left as they were, also after an error. The
-    device's peak memory statistics are reset. If there is a process group, call it on every rank.
+    device's peak memory statistics are reset. If there is a process group, call it on every rank, or pass
+    `local`.
 
     Args:
         model: The model, on its device and already wrapped or compiled.
@@ -72,6 +74,7 @@ def tune(
         try_remedies: Also measure the sizes that checkpointing and offloading would allow. Neither stays applied.
         cache: A file in which answers are remembered. One from there is confirmed by a trial.
         progress: Whether to show progress. By default, only on a terminal.
+        local: Search on this rank alone, with no collective.
 
     Raises:
         NothingFitsError: The smallest size does not fit.

@@ -21,7 +21,7 @@ from autobatch.state.optimizers import plain_optimizer
 
 logger = logging.getLogger("autobatch")
 _START = b'{"format_version":1,'
-_UNKEYED_SETTINGS = {"cache", "progress", "scan_seconds", "timing_seconds"}
+_UNKEYED_SETTINGS = {"cache", "progress", "scan_seconds", "timing_seconds", "local"}
 
 
 class _File(BaseModel):

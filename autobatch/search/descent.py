@@ -39,13 +39,7 @@ def limit_of(runner: TrialRunner, settings: SearchSettings, wanted_bytes: int | 
 
 def descend(runner: TrialRunner, settings: SearchSettings) -> Answer:
     """Find this rank's own answer."""
-    memory, source = runner.memory, runner.source
-    ceilings = {} if settings.max_batch_size is None else {"max_batch_size": settings.max_batch_size}
-    if source.is_count_known or not ceilings:
-        ceilings["data" if source.is_count_known else "default_ceiling"] = source.count
-    if settings.start is not None:
-        ceilings["start"] = settings.start
-    limit = limit_of(runner, settings)
+    memory, ceilings, limit = runner.memory, _ceilings(runner, settings), limit_of(runner, settings)
     controller = Controller(
         settings, min(ceilings.values()), limit, fragments=memory.fragments, replay=memory.replay_allocations
     )
@@ -60,6 +54,26 @@ def descend(runner: TrialRunner, settings: SearchSettings) -> Answer:
     smallest = min(controller.outcomes, key=lambda outcome: outcome.request.batch_size)
     limited_by = _limited_by(runner, settings, controller, ceilings)
     return Answer(controller.answer, limited_by, controller.limit_bytes, controller.forecast, smallest.reached_bytes)
+
+
+def descend_together(runner: TrialRunner, settings: SearchSettings, coordinator: Coordinator) -> Answer:
+    """Bisect with real collectives, for a step that cannot run on one rank alone. Collective."""
+    ceilings, limit = _ceilings(runner, settings), limit_of(runner, settings)
+    controller = Controller(settings, -coordinator.all_reduce_max(-min(ceilings.values()))[0], None)
+    while (request := controller.next_request()) is not None:
+        fits = run_together(runner, settings, limit, request.batch_size, coordinator).fits
+        controller.record(Outcome(Request(request.batch_size), not coordinator.all_reduce_max(not fits)[0], None))
+    return Answer(controller.answer, _limited_by(runner, settings, controller, ceilings), limit)
+
+
+def _ceilings(runner: TrialRunner, settings: SearchSettings) -> dict[str, int]:
+    source = runner.source
+    ceilings = {} if settings.max_batch_size is None else {"max_batch_size": settings.max_batch_size}
+    if source.is_count_known or not ceilings:
+        ceilings["data" if source.is_count_known else "default_ceiling"] = source.count
+    if settings.start is not None:
+        ceilings["start"] = settings.start
+    return ceilings
 
 
 def probe(runner: TrialRunner, settings: SearchSettings) -> Forecast | None:
@@ -152,7 +166,7 @@ def _host_ceiling(runner: TrialRunner, settings: SearchSettings, model: Forecast
     is_host = runner.memory.device.type == "cpu"
     if not sample_bytes or (is_host and not prefetched):
         return None
-    room = host.available_bytes() * (1 - settings.headroom)
+    room = host.own_share_bytes() * (1 - settings.headroom)
     ceiling = room / (sample_bytes * (prefetched + _BATCHES_IN_HAND))
     if is_host and model is not None:
         with_workers = Forecast([curve.plus(Curve(0, sample_bytes * prefetched)) for curve in model.curves])

@@ -3,22 +3,30 @@
 from __future__ import annotations
 
 import logging
-from collections.abc import Callable, Sequence
-from contextlib import AbstractContextManager
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import AbstractContextManager, ExitStack, contextmanager, suppress
 from dataclasses import replace
 from typing import Any
 
 import torch
-import torch.distributed as dist
 
 from autobatch.data.sources import ScanOptions, Source, source_of
-from autobatch.distributed.coordinator import Coordinator, current_coordinator
+from autobatch.distributed.coordinator import (
+    ALONE,
+    Coordinator,
+    current_coordinator,
+    has_other_ranks,
+    warned_if_waiting,
+)
+from autobatch.distributed.ddp import Ddp
+from autobatch.distributed.model import WrappedModel
+from autobatch.distributed.substitutes import NeedsOtherRanks
 from autobatch.errors import InvalidArgumentError
 from autobatch.memory import host
 from autobatch.report import Report
 from autobatch.search.cache import Cache, key_of
 from autobatch.search.controller import Request
-from autobatch.search.descent import Answer, confirm, descend, limit_of, run_together
+from autobatch.search.descent import Answer, confirm, descend, descend_together, limit_of, run_together
 from autobatch.search.reporting import build_report, nothing_fits
 from autobatch.search.session import Session, open_session
 from autobatch.search.timing import find_fastest
@@ -36,12 +44,11 @@ _HOST_SHARE_FOR_OFFLOAD = 0.5
 
 def search(step: UndecoratedStep, loader: Any, settings: SearchSettings, lengths: Sequence[int] | None) -> Report:
     """Find the batch size, and leave everything as it was. Collective, if there is a process group."""
-    model, coordinator = step.model, current_coordinator()
-    model.check_parallelism()
-    with open_session(model, [*step.roots(), loader], coordinator, settings.progress) as session:
-        # NCCL takes its buffers at a group's first use, outside torch's allocator, and cannot recover if that fails.
-        for group in model.process_groups() if coordinator.world_size > 1 and model.device.type != "cpu" else ():
-            dist.all_reduce(torch.zeros(1, device=model.device), group=group)
+    model = step.model
+    with (
+        _coordinated(model, is_local=settings.local) as coordinator,
+        open_session(model, [*step.roots(), loader], coordinator, settings.progress) as session,
+    ):
         with session.signals.interruptible():
             source = source_of(loader, ScanOptions(settings.scan_seconds, lengths, session.display.scanning))
         if source.count < settings.smallest_batch_size:
@@ -51,7 +58,8 @@ def search(step: UndecoratedStep, loader: Any, settings: SearchSettings, lengths
             )
         runner = start_trials(session, step, source, settings, loader)
         if session.state.copy_on_write.tensors and (settings.start or settings.cache):
-            with coordinator.local_collectives():  # writes in compiled code are not seen, and a probe runs eagerly
+            # Writes in compiled code are not seen, and a probe runs eagerly.
+            with coordinator.local_collectives(), suppress(NeedsOtherRanks):
                 runner.run(Measurement(Request(min(max(settings.smallest_batch_size, 2), source.count), is_probe=True)))
         report = _cached_or_searched(runner, settings, coordinator)
         runner.keep_only_graphs_for(report.batch_size)
@@ -60,6 +68,29 @@ def search(step: UndecoratedStep, loader: Any, settings: SearchSettings, lengths
         raise nothing_fits(report)
     logger.info("Batch size %d, limited by %s.", report.batch_size, report.limited_by)
     return report
+
+
+@contextmanager
+def _coordinated(model: WrappedModel, *, is_local: bool) -> Iterator[Coordinator]:
+    if not has_other_ranks():
+        yield ALONE
+    elif is_local:
+        if any(hasattr(each.root, "sharding_strategy") for each in model.wrappers):
+            raise InvalidArgumentError("local=True cannot reset an FSDP1 model on one rank alone. Search on all ranks.")
+        with ExitStack() as stack:
+            for ddp in [each for each in model.wrappers if isinstance(each, Ddp)]:
+                stack.enter_context(ddp.left_alone())
+                model.wrappers.remove(ddp)
+            stack.enter_context(ALONE.local_collectives())
+            yield ALONE
+    else:
+        model.check_parallelism()
+        advice = "A search must be called on every rank. To search on this one alone, pass local=True."
+        coordinator = current_coordinator(advice)
+        with warned_if_waiting(advice):
+            coordinator.all_reduce_max()
+        coordinator.warm_up(model)
+        yield coordinator
 
 
 def start_trials(
@@ -83,9 +114,7 @@ def _cached_or_searched(runner: TrialRunner, settings: SearchSettings, coordinat
             cache = Cache(settings.cache, key_of(runner, settings, coordinator.world_size))
         if (confirmed := _confirm_cached(cache.read() if cache else None, runner, settings, coordinator)) is not None:
             return confirmed
-    answer = _descend_alone(runner, settings, coordinator)
-    if coordinator.world_size > 1:
-        answer = confirm(runner, settings, answer, coordinator)
+    answer = _descend(runner, settings, coordinator)
     rates: dict[int, float] = {}
     if answer.batch_size and settings.objective == "fastest":
         fastest, rates = find_fastest(runner, settings, answer, coordinator)
@@ -96,6 +125,18 @@ def _cached_or_searched(runner: TrialRunner, settings: SearchSettings, coordinat
     if cache is not None and report.batch_size:
         cache.write(report)
     return report
+
+
+def _descend(runner: TrialRunner, settings: SearchSettings, coordinator: Coordinator) -> Answer:
+    if coordinator.world_size == 1:
+        return _descend_alone(runner, settings, coordinator)
+    own = None
+    with suppress(NeedsOtherRanks):
+        own = _descend_alone(runner, settings, coordinator)
+    if coordinator.all_reduce_max(own is None)[0] or own is None:
+        runner.measurements = []
+        return descend_together(runner, settings, coordinator)
+    return confirm(runner, settings, own, coordinator)
 
 
 def _descend_alone(runner: TrialRunner, settings: SearchSettings, coordinator: Coordinator) -> Answer:
@@ -139,6 +180,6 @@ def _try_remedies(
         sizes["checkpoint_activations"] = size_with(lambda: checkpoint_activations(model), settings.max_batch_size)
     if runner.memory.device.type != "cpu":  # nothing would raise when the host ran out, so the size is bounded
         sample_bytes = max(report.breakdown.activations_bytes / max(report.batch_size, 1), 1)
-        most = max(int(host.available_bytes() * _HOST_SHARE_FOR_OFFLOAD / sample_bytes), settings.smallest_batch_size)
+        most = max(int(host.own_share_bytes() * _HOST_SHARE_FOR_OFFLOAD / sample_bytes), settings.smallest_batch_size)
         sizes["offload_activations"] = size_with(offload_activations, min(most, settings.max_batch_size or most))
     return sizes

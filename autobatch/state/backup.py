@@ -75,7 +75,7 @@ class Backup:
         if storage.device.type == "cpu":
             return False
         if self._host_room_bytes is None:
-            self._host_room_bytes = min(host.available_bytes() * _HOST_SHARE, _HOST_MOST_BYTES)
+            self._host_room_bytes = min(host.own_share_bytes() * _HOST_SHARE, _HOST_MOST_BYTES)
         self._host_room_bytes -= storage.nbytes()
         return self._host_room_bytes >= 0
 

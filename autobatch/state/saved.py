@@ -76,8 +76,8 @@ class SavedState:
         attributes.add([table.get(name) for table, name in inventory.slots])
         attributes.add(chain.from_iterable([table.values() for table in filter(None, inventory.buffer_tables)]))
         attributes.add([scaler_stages(scaler) for scaler in inventory.scalers if scaler.is_enabled()])
-        for module in inventory.lazy_modules:
-            attributes.add_object(module)
+        for owner in (*inventory.lazy_modules, *self._helpers()):
+            attributes.add_object(owner)
         copied = [tensor for tensor in attributes.tensors if not is_lazy(tensor) and tensor.numel() <= SMALL_ELEMENTS]
         left_out = inventory.optimized_ids.union(map(id, copied))  # an update that a custom step has made stands
         frozen = [each for each in attributes.tensors + self._parameters if not each.requires_grad]
@@ -92,10 +92,8 @@ class SavedState:
 
     def _save_deeply(self) -> tuple[list[Tensor], list[Tensor]]:
         inventory, attributes = self.inventory, self._attributes
-        helpers = [each for wrapper in self.model.wrappers for each in wrapper.stateful_helpers()]
-        for owner in (*inventory.optimizers, *inventory.schedulers, *inventory.scalers, *helpers):
-            if type(owner).__module__ != "builtins":
-                attributes.add_object(owner)
+        for owner in (*inventory.optimizers, *inventory.schedulers, *inventory.scalers, *self._helpers()):
+            attributes.add_object(owner)
         updated = set(map(id, attributes.tensors)) - set(map(id, parameters_of(inventory.optimizers)))
         for module in inventory.own_modules:
             attributes.add_object(module)
@@ -108,6 +106,11 @@ class SavedState:
         frozen = {key: each for key, each in frozen.items() if not is_lazy(each) and each.numel() > SMALL_ELEMENTS}
         frozen = frozen if bytes_of(frozen.values()) > _SMALL_TOTAL_BYTES else {}
         return [tensor for tensor in attributes.tensors if id(tensor) not in frozen], list(frozen.values())
+
+    def _helpers(self) -> list[object]:
+        helpers = [each for wrapper in self.model.wrappers for each in wrapper.stateful_helpers()]
+        self._attributes.add(helpers)  # a hook's state may be a plain container
+        return [each for each in helpers if type(each).__module__ != "builtins"]
 
     @property
     def optimizers(self) -> list[Optimizer]:
@@ -155,6 +158,8 @@ class SavedState:
         remove_module_hooks_since(self._next_hook_id, self.inventory.own_modules)
         for attributes in (*self._adopted.values(), self._attributes):  # the older record has the last word
             attributes.restore()
+        for wrapper in self.model.wrappers:
+            wrapper.helpers_restored()
         self.variables.restore(only_results=not all_variables)
         self.copy_on_write.backup.restore()
         self._backup.restore()

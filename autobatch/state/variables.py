@@ -21,11 +21,12 @@ _ABSENT = object()
 class SavedVariables:
     """Shallow copies of the containers, objects and functions' variables among `things`.
 
-    `owner` is the instance whose method the step is. All that it holds counts as a result.
+    `owner` is the instance whose method the step is. All that it holds counts as a result. With `has_peers` so
+    does a counter, because it may decide whether a collective is issued, and must stay the same on all ranks.
     """
 
-    def __init__(self, things: Iterable[Any], owner: object = None) -> None:
-        self._owner = owner
+    def __init__(self, things: Iterable[Any], owner: object = None, *, has_peers: bool = False) -> None:
+        self._owner, self._has_peers = owner, has_peers
         self._lists: list[tuple[Any, int, Any]] = []
         self._tables: list[tuple[Any, dict[Any, Any]]] = []
         self._functions: list[tuple[types.FunctionType, dict[str, Any]]] = []
@@ -41,12 +42,14 @@ class SavedVariables:
 
     def changes(self) -> list[tuple[str, bool]]:
         """For each change: a name for what was changed, and whether it now holds a result."""
-        return [(self._name_of(holder, key), self._is_result(holder, new)) for holder, key, _, new in self._changes()]
+        return [
+            (self._name_of(holder, key), self._is_result(holder, old, new)) for holder, key, old, new in self._changes()
+        ]
 
     def restore(self, *, only_results: bool) -> None:
         """Whole numbers and flags may count the attempts themselves, so `only_results` leaves them."""
         for holder, key, old, new in list(self._changes()):
-            if only_results and not self._is_result(holder, new):
+            if only_results and not self._is_result(holder, old, new):
                 continue
             if isinstance(holder, types.FunctionType):
                 _assign(holder, key, old)
@@ -69,9 +72,12 @@ class SavedVariables:
                 if value is not (old := saved.get(key, _ABSENT)):
                     yield holder, key, old, value
 
-    def _is_result(self, holder: Any, value: Any) -> bool:
+    def _is_result(self, holder: Any, old: Any, value: Any) -> bool:
         """Whether the value is or holds a tensor, an array or a float, or is kept by the owner."""
         if _holds(getattr(self._owner, "__dict__", None), holder, 3):
+            return True
+        is_counter = type(old) is type(value) is int or (type(old) is type(holder) is list and len(old) == len(holder))
+        if is_counter and self._has_peers:
             return True
         found = (leaf[0] if type(leaf) is list else leaf for _, leaf in leaves(value))
         return any(is_array(leaf) or isinstance(leaf, float) for leaf in found)

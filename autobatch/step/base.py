@@ -14,6 +14,7 @@ from torch.optim import Optimizer
 
 from autobatch.data.micro_batches import Batch
 from autobatch.data.structure import map_leaves, with_own_containers
+from autobatch.distributed.coordinator import ALONE, Coordinator
 from autobatch.distributed.model import WrappedModel
 from autobatch.errors import InvalidArgumentError
 from autobatch.step.autograd import zero_backward_from
@@ -55,6 +56,8 @@ class Step:
         self.join: Callable[[list[Any]], Any] | None = None  # the user's own way to join outputs
         self.pad_value: float | None = None
         self.optimizers: list[Optimizer] = []
+        self.coordinator: Coordinator = ALONE  # of the batch that is being run
+        self.found_modules: list[torch.nn.Module] = []  # wrapped ones that it was seen to call, beside the model
 
     def roots(self) -> list[object]:
         """The objects from which all that the step changes can be reached."""

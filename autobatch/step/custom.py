@@ -11,7 +11,7 @@ from torch.optim import Optimizer
 
 from autobatch.data.micro_batches import Batch
 from autobatch.data.structure import tensors_in
-from autobatch.distributed.coordinator import ALONE, Coordinator, current_coordinator
+from autobatch.distributed.coordinator import ALONE, Coordinator
 from autobatch.distributed.model import WrappedModel
 from autobatch.patching import patched
 from autobatch.state.optimizers import plain_optimizer
@@ -33,7 +33,7 @@ class CustomStep(Step):
 
     def forward(self, batch: Batch) -> Any:
         batch.updates_made = batch.updates_made or (0,) * len(self.optimizers)
-        coordinator = current_coordinator() if self.model.wrappers and current_trial.get() is None else ALONE
+        coordinator = self.coordinator if current_trial.get() is None else ALONE
         with ExitStack() as stack:
             for index, optimizer in enumerate(self.optimizers):
                 step = functools.partial(_Updates(optimizer, index, batch, coordinator).step, optimizer.step)

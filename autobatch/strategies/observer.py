@@ -21,6 +21,7 @@ from autobatch.torch_internals import EagerOperatorMode, name_of_operator, named
 # Whether these run at all depends on strides and on the number of rows, and they compute nothing.
 _MOVES = operators.COPIES | operators.RESHAPES | operators.PERMUTATIONS | operators.UNINITIALIZED
 _MOVES |= {"slice", "select", "expand", "cat", "unbind", "as_strided", "set", "export", "written through a view"}
+_MOVES |= operators.WAITS | {"_c10d_functional::all_reduce"}
 _SELECTIONS = ("index", "masked_select", "nonzero")
 # A line of code, with the mode of its operator. None is the line that called a module, whichever that was.
 Place = tuple[Site | None, object]
@@ -77,7 +78,7 @@ class Observer:
             return
         self._calls, self._found, self._path = Counter[tuple[Site, str]](), dict[Reading, Any](), list[Any]()
         self._has_selected_nothing, self._caller = False, caller
-        with EagerOperatorMode(self._run):
+        with EagerOperatorMode(self._run, sees_shards=True):
             yield
         self.readings.append({reading: float(value) for reading, value in self._found.items()})
         if self._expected is not None:

@@ -30,7 +30,7 @@ def offload_activations() -> Iterator[None]:
             return tensor.detach(), tensor.device
         nonlocal room_bytes
         if (room_bytes := room_bytes - tensor.nbytes) < 0:  # the host would not raise, but kill the process
-            if host.available_bytes() < tensor.nbytes + _CHECKED_EVERY_BYTES:
+            if host.own_share_bytes() < tensor.nbytes + _CHECKED_EVERY_BYTES:
                 raise MemoryError("The host is out of memory for offloaded activations.")
             room_bytes = _CHECKED_EVERY_BYTES
         return tensor.detach().cpu(), tensor.device

@@ -61,7 +61,7 @@ def plans_for(
     base = Plan(micro_batch_size=sizes[-1] if may_accumulate and sizes else None)
     if may_accumulate:
         plans += [Plan(micro_batch_size=size) for size in sizes]
-    elif analysis.chunkable():
+    elif step.model.ranks_sharing_a_batch == 1 and analysis.chunkable():  # chunks would repeat their collectives
         plans += [Plan("chunk", chunk_size=size) for size in sizes]
     savings = []
     if step.is_training and can_checkpoint_any(models, is_nested=False):

@@ -7,14 +7,15 @@ import torch.distributed as dist
 
 import autobatch
 from tests.checks import assert_within_rounding, weights
-from tests.distributed.wrapping import batch_for, build, no_sync
+from tests.distributed.wrapping import TENSOR_PARALLEL, batch_for, build, no_sync
 from tests.rigs import referee
 
 STEPS = 3
 
 
-def rows_here():
-    return 6 - dist.get_rank()  # uneven on purpose
+def batch_here(name, step):
+    shared_by = 2 if name == TENSOR_PARALLEL else 1
+    return batch_for(step, 6 - dist.get_rank() // shared_by, shared_by=shared_by)  # uneven on purpose
 
 
 def loss_of(model):
@@ -23,7 +24,12 @@ def loss_of(model):
 
 def clip(model, max_norm):
     owner = next((module for module in model.modules() if hasattr(module, "clip_grad_norm_")), None)
-    if owner is None:
+    if len({getattr(p, "device_mesh", None) for p in model.parameters()}) > 1:  # torch cannot mix these
+        whole = [p.grad.full_tensor() if hasattr(p.grad, "full_tensor") else p.grad for p in model.parameters()]
+        factor = min(1, max_norm / (float(torch.nn.utils.get_total_norm(whole)) + 1e-6))
+        for parameter in model.parameters():
+            parameter.grad *= factor
+    elif owner is None:
         torch.nn.utils.clip_grad_norm_(model.parameters(), max_norm)
     else:
         owner.clip_grad_norm_(max_norm)
@@ -35,8 +41,8 @@ def undisturbed(name, accumulates=False):
     for step in range(STEPS):
         if accumulates:
             with no_sync(model):
-                loss_of(model)(batch_for(50 + step, rows_here())).backward()
-        loss_of(model)(batch_for(step, rows_here())).backward()
+                loss_of(model)(batch_here(name, 50 + step)).backward()
+        loss_of(model)(batch_here(name, step)).backward()
         clip(model, 0.5)
         optimizer.step()
         optimizer.zero_grad()
@@ -56,7 +62,7 @@ def guarded(name, refusals, accumulates=False):
 
     optimizer.register_step_pre_hook(before_update)
     for step in range(STEPS):
-        batches = batch_for(50 + step, rows_here()), batch_for(step, rows_here())
+        batches = batch_here(name, 50 + step), batch_here(name, step)
         start = referee.allocations()
         referee.refuse_allocation(refusals.get(step, 0))
         if accumulates:

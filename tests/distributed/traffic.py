@@ -1,14 +1,14 @@
 """One real abort, with every rank played in this process and the store's traffic counted."""
 
 from collections import Counter
-from datetime import timedelta
+from unittest import mock
 
 import torch
 import torch.distributed as dist
 from torch.testing._internal.distributed.fake_pg import FakeStore
 
 from autobatch.distributed.abort import CollectiveLog
-from autobatch.distributed.collectives import intercepted
+from autobatch.distributed.collectives import group_keys, intercepted
 
 
 def _length(value):
@@ -19,9 +19,6 @@ class CountingStore:
     def __init__(self, store, requests):
         self._store, self._requests = store, requests
 
-    def clone(self):
-        return self
-
     def __getattr__(self, name):
         def request(*arguments):
             reply = getattr(self._store, name)(*arguments)
@@ -31,26 +28,44 @@ class CountingStore:
         return request
 
 
+class PlayedGroup:
+    """Copies a buffer once both sides have named it, as gloo does."""
+
+    done = mock.Mock(wait=lambda: None)
+
+    def __init__(self, rank, world_size, posted):
+        self.rank, self.others, self._posted = rank, [each for each in range(world_size) if each != rank], posted
+
+    def send(self, buffer, rank, tag):
+        if (target := self._posted.get((None, rank, tag))) is None:
+            self._posted[self.rank, tag] = buffer
+        else:
+            target[:] = buffer
+        return self.done
+
+    def receive(self, buffer, rank, tag):
+        if rank is None:
+            self._posted[None, self.rank, tag] = buffer
+        else:
+            buffer[:] = self._posted[rank, tag]
+        return self.done
+
+
 def recovery_traffic(world_size, collectives):
     """Rank 0 fails a few collectives behind the rest, which are spread over the last three."""
     dist.init_process_group("fake", rank=0, world_size=world_size, store=FakeStore())
-    requests = []
+    requests, posted = [], {}
     store = CountingStore(dist.HashStore(), requests)
-    logs = [CollectiveLog(store, rank, world_size, lambda: None) for rank in range(world_size)]
     try:
+        logs = [CollectiveLog(store, PlayedGroup(rank, world_size, posted)) for rank in range(world_size)]
         for rank, log in enumerate(logs):
             with intercepted(log.issue):
                 for _ in range(collectives - (rank % 3 if rank else 5)):
                     dist.all_reduce(torch.ones(4))
-        requests.clear()
         for log in logs:
             log.request_abort()
-        for log in logs:
-            assert not log.missing_ranks(timedelta(seconds=100))
-            log.catch_up(torch.device("cpu"), lambda: None)
-        assert all(log._issued.total() == collectives for log in logs)
+            assert log.is_aborted
+            assert log.issued.total() + len(log.missing(group_keys(), lambda: False)) == collectives
         return Counter(requests=len(requests), bytes=sum(requests))
     finally:
-        for rank, log in enumerate(logs):
-            log.stop_watchers([rank])
         dist.destroy_process_group()

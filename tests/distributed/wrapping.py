@@ -12,25 +12,28 @@ from torch.distributed import fsdp
 from torch.distributed.algorithms.ddp_comm_hooks import default_hooks
 from torch.distributed.device_mesh import init_device_mesh
 from torch.distributed.fsdp.wrap import ModuleWrapPolicy
+from torch.distributed.tensor.parallel import ColwiseParallel, RowwiseParallel, parallelize_module
 from torch.utils.checkpoint import checkpoint
+
+from tests.rigs import card
 
 BF16 = torch.bfloat16
 
 
 class Unit(nn.Module):
-    def __init__(self, width):
+    def __init__(self, width, extra=3):
         super().__init__()
-        self.up, self.down = nn.Linear(width, width + 3), nn.Linear(width + 3, width)
+        self.up, self.down = nn.Linear(width, width + extra), nn.Linear(width + extra, width)
 
     def forward(self, x):
         return x + self.down(self.up(x).tanh())
 
 
 class Net(nn.Module):
-    def __init__(self, width=10, checkpointing=None, frozen=False, unused=False):
+    def __init__(self, width=10, checkpointing=None, frozen=False, unused=False, extra=3):
         super().__init__()
         self.stem, self.head = nn.Linear(width, width), nn.Linear(width, 1)
-        self.units = nn.ModuleList(Unit(width) for _ in range(3))
+        self.units = nn.ModuleList(Unit(width, extra) for _ in range(3))
         self.units[1].requires_grad_(not frozen)
         self.spare = nn.Linear(2, 2) if unused else None
         self.checkpointing = checkpointing
@@ -44,7 +47,10 @@ class Net(nn.Module):
 
 
 def ddp(net, device, hook=None, **options):
-    model = nn.parallel.DistributedDataParallel(net, **{"bucket_cap_mb": 0.001, **options})
+    # The stand-in for NCCL moves no data, so the ranks could not compare their parameters.
+    model = nn.parallel.DistributedDataParallel(
+        net, **{"bucket_cap_mb": 0.001, "init_sync": not card.IS_DRY, **options}
+    )
     if hook == "python":
         model.register_comm_hook(None, default_hooks.fp16_compress_hook)
     elif hook == "builtin":
@@ -76,6 +82,21 @@ def mesh(device_type, hybrid):
 def fsdp2(net, device, hybrid=False, **options):
     for module in (*net.units, net):
         fsdp.fully_shard(module, mesh=mesh(device.type, hybrid), **options)
+    return net
+
+
+@functools.cache
+def tensor_mesh(device_type):
+    return init_device_mesh(device_type, (dist.get_world_size() // 2, 2), mesh_dim_names=("data", "tensor"))
+
+
+def tensor_parallel(net, device):
+    """Pairs of ranks share a batch. With four ranks, FSDP2 runs across the pairs."""
+    both = tensor_mesh(device.type)
+    for unit in net.units:
+        parallelize_module(unit, both["tensor"], {"up": ColwiseParallel(), "down": RowwiseParallel()})
+    for module in (*net.units, net) if both["data"].size() > 1 else ():
+        fsdp.fully_shard(module, mesh=both["data"])
     return net
 
 
@@ -146,6 +167,7 @@ CONFIGURATIONS = {
     "fsdp2-nested": (_nested(fsdp2), {}),
     "fsdp2-compiled": (_compiled(fsdp2), {}),
 }
+TENSOR_PARALLEL = "tensor-parallel"
 WRAPPERS = ["ddp", "fsdp1", "fsdp2"]
 
 
@@ -156,15 +178,21 @@ def slow_but_for_plain(names):
 def build(name, device="cpu", width=10):
     """The wrapped model, the net inside it, and an optimizer."""
     device = torch.device("cuda", torch.cuda.current_device()) if device == "cuda" else torch.device(device)
-    wrap, options = CONFIGURATIONS[name]
+    wrap, options = (tensor_parallel, {"extra": 2}) if name == TENSOR_PARALLEL else CONFIGURATIONS[name]
     torch.manual_seed(0)
     net = Net(width, **options)
     model = wrap(net if "offload" in name else net.to(device), device)
-    return model, net, torch.optim.SGD([p for p in model.parameters() if p.requires_grad], lr=0.02, momentum=0.9)
+    trained = [p for p in model.parameters() if p.requires_grad]
+    return (
+        model,
+        net,
+        torch.optim.SGD(trained, lr=0.02, momentum=0.9, foreach=False if name == TENSOR_PARALLEL else None),
+    )
 
 
-def batch_for(step, rows=6, width=10):
-    return torch.randn(rows, width, generator=torch.Generator().manual_seed(100 * step + dist.get_rank()))
+def batch_for(step, rows=6, width=10, shared_by=1):
+    seed = 100 * step + dist.get_rank() // shared_by
+    return torch.randn(rows, width, generator=torch.Generator().manual_seed(seed))
 
 
 @contextmanager

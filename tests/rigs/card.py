@@ -21,9 +21,9 @@ def set_up():
     torch.cuda.set_device(int(os.environ.get("LOCAL_RANK", 0)) % torch.cuda.device_count())
 
 
-def backend():
-    """NCCL wherever each rank has a real GPU of its own."""
-    return "nccl" if not IS_DRY and torch.cuda.device_count() >= int(os.environ["WORLD_SIZE"]) else "gloo"
+def nccl_counter(name):
+    """One of the stand-in's. With real NCCL, a number of its own."""
+    return ctypes.c_size_t.in_dll(ctypes.CDLL(None), f"dry_nccl_{name}") if IS_DRY else ctypes.c_size_t()
 
 
 def fresh():

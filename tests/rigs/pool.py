@@ -11,6 +11,7 @@ import signal
 import socket
 import subprocess
 import sys
+import tempfile
 import time
 import traceback
 from datetime import timedelta
@@ -27,7 +28,7 @@ EXIT_ON_PURPOSE = 77
 
 
 @functools.cache
-def launcher(rig):
+def launcher(rig, has_ranks=False):
     """The command prefix that loads the rig. Skips the test where it cannot run."""
     import torch
 
@@ -37,7 +38,16 @@ def launcher(rig):
         pytest.skip("the rigs need Linux and a C compiler" + (", and there is no GPU" if rig == "cuda" else ""))
     if rig == "cuda" and not (torch.version.cuda or "").startswith("13"):
         pytest.skip("there is no GPU, and the dry GPU needs torch's CUDA 13 build")
-    return [str(RIGS / {"cuda": "with-dry-gpu", "referee": "with-referee"}[rig])]
+    return [str(RIGS / ("with-referee" if rig == "referee" else "with-dry-nccl" if has_ranks else "with-dry-gpu"))]
+
+
+def nccl_variables(rank, ranks):
+    """With too few real cards, NCCL must be told that ranks may share one, or that each is on another host."""
+    import torch
+
+    sharing = {"NCCL_MULTI_RANK_GPU_ENABLE": "1", "NCCL_NVLS_ENABLE": "0", "NCCL_MAX_CTAS": "2"}
+    sharing["NCCL_HOSTID"] = f"rank-{rank}"
+    return {"NCCL_SOCKET_IFNAME": "lo", **(sharing if 0 < torch.cuda.device_count() < ranks else {})}
 
 
 def free_port():
@@ -54,8 +64,8 @@ def torchrun(ranks):
 
 class Pool:
     def __init__(self, rig, ranks):
-        prefix = launcher(rig)
-        environment = {**os.environ, "OMP_NUM_THREADS": "1", "DRY_GPU_MIB": "40960"}
+        prefix, self._folder = launcher(rig, bool(ranks)), tempfile.TemporaryDirectory()
+        environment = {**os.environ, "OMP_NUM_THREADS": "1", "DRY_GPU_MIB": "40960", "DRY_NCCL_DIR": self._folder.name}
         if ranks:
             environment |= {"MASTER_ADDR": "127.0.0.1", "MASTER_PORT": str(free_port()), "WORLD_SIZE": str(ranks)}
             environment |= {"GLOO_SOCKET_IFNAME": "lo", "LOCAL_WORLD_SIZE": str(ranks)}
@@ -64,6 +74,7 @@ class Pool:
             ours, theirs = Pipe()
             command = [*prefix, sys.executable, "-m", __name__, str(theirs.fileno()), rig]
             place = {"RANK": str(rank), "LOCAL_RANK": str(rank)} if ranks else {}
+            place |= nccl_variables(rank, ranks) if ranks and rig == "cuda" else {}
             self.processes.append(
                 subprocess.Popen(command, env=environment | place, pass_fds=[theirs.fileno()], cwd=ROOT)
             )
@@ -97,6 +108,7 @@ class Pool:
         for process in self.processes:
             process.kill()
             process.wait()
+        self._folder.cleanup()
 
 
 def locals_of(error, function_name):
@@ -120,7 +132,7 @@ def serve(connection, rig):
     if rig == "cuda":
         card.set_up()
     if "RANK" in os.environ:
-        dist.init_process_group(card.backend() if rig == "cuda" else "gloo", timeout=GROUP_TIMEOUT)
+        dist.init_process_group("cpu:gloo,cuda:nccl" if rig == "cuda" else "gloo", timeout=GROUP_TIMEOUT)
     while True:
         try:
             module, name, arguments = connection.recv()
@@ -132,6 +144,9 @@ def serve(connection, rig):
             gc.freeze()  # recovery collects garbage, which would otherwise walk all of torch each time
             torch.manual_seed(0)
             reply = "returned", function(**arguments)
+            if rig == "cuda" and "RANK" in os.environ:
+                torch.cuda.synchronize()  # a collective that only this rank issued would never finish
+                assert not card.nccl_counter("mismatches").value, "the ranks made different NCCL calls"
         except pytest.skip.Exception as skipped:
             reply = "skipped", str(skipped)
         except BaseException as error:

@@ -11,7 +11,7 @@ from typing import Any
 
 from autobatch.strategies.analysis import operators, rows
 from autobatch.strategies.analysis.pair import Pair, Sizes
-from autobatch.strategies.analysis.row_rules import follow_rows
+from autobatch.strategies.analysis.row_rules import follow_resharding, follow_rows
 from autobatch.strategies.analysis.sum_rules import follow_sums
 from autobatch.strategies.analysis.trace import Key, Op, Ref, Trace
 from autobatch.strategies.analysis.values import SHARED, Kind, Reason, Value, mixed
@@ -89,14 +89,16 @@ class Dataflow:
             return mixed(op, "reads what a kernel outside torch's dispatcher wrote", is_certain=False)
         if kinds <= {Kind.SHARED}:
             return self._made(pair)
+        if op.is_dtensors_own and kinds == {Kind.ROWS} and op.name.endswith(("into_tensor", "scatter_tensor")):
+            return follow_resharding(pair)
         if "::" in op.name:
             return mixed(op, "is not known to treat rows apart", is_certain=op.name.startswith(("c10d", "_c10d")))
         return follow_sums(pair) or follow_rows(pair)
 
     def _stacked_items(self, pair: Pair) -> Value | None:
         """A list with a tensor for each row becomes rows when it is stacked or concatenated, in order."""
-        items = pair.large.arguments.get("tensors") if pair.large.name in ("stack", "cat") else None
-        owners = [self.row_of_item.get(ref.id) for ref in items or ()]
+        items = pair.large.arguments["tensors"] if pair.large.name in ("stack", "cat") else []
+        owners = [self.row_of_item.get(ref.id) for ref in items]
         if not owners or owners != rows.each_position(rows.in_blocks(len(owners), self.sizes.large)):
             return None
         is_ragged = pair.large.name == "cat" or len(owners) > self.sizes.large or items[0].id in self._unbound

@@ -12,6 +12,7 @@ def _names(text: str) -> frozenset[str]:
 
 # The result is the input, perhaps in other memory or another precision.
 COPIES = _names("clone detach alias _to_copy contiguous _pin_memory")
+WAITS = _names("_c10d_functional::wait_tensor _c10d_functional::_wrap_tensor_autograd")
 # The elements keep their order, and only the shape changes.
 RESHAPES = _names("view _unsafe_view _reshape_alias reshape squeeze unsqueeze")
 PERMUTATIONS = _names("permute transpose t")

@@ -64,6 +64,19 @@ def follow_rows(pair: Pair, *, allows_changed_numbers: bool = False) -> Value | 
     return _apart(pair, live)
 
 
+def follow_resharding(pair: Pair) -> Value:
+    """For DTensor's all-gather and reduce-scatter, which stack the ranks' parts along the first axis or take one."""
+    value, ranks = pair.inputs[0].value, pair.large.arguments["group_size"]
+    if value.axis or value.owners is None:
+        return replace(value, is_arange=False)
+    if "gather" in pair.large.name:
+        return replace(value, is_arange=False, owners=rows.merged(value.owners * ranks))
+    part = rows.sliced(value.owners, 0, pair.large.outputs[0].shape[0], 1, pair.sizes.large)
+    if part is None or rows.merged(part * ranks) != value.owners:
+        return mixed(pair.large, "deals the rows out among the ranks")
+    return replace(value, is_arange=False, owners=part)
+
+
 def _agreed(pair: Pair, live: list[Input]) -> Value:
     """The rows that all these inputs have, if they have them in the same places."""
     owners = {each.value.owners for each in live} - {None}

@@ -79,3 +79,13 @@ def is_wrappers_own() -> bool:
             return False
         frame = frame.f_back
     return False
+
+
+def is_dtensors_own() -> bool:
+    """Whether DTensor called the operator, to move a tensor between placements."""
+    frame: FrameType | None = sys._getframe(1)
+    while frame is not None and _is_passed_over(module := frame.f_globals.get("__name__") or ""):
+        if module.startswith("torch.distributed.tensor"):
+            return True
+        frame = frame.f_back
+    return False

@@ -16,11 +16,17 @@ from torch.overrides import TorchFunctionMode
 from torch.utils.weak import WeakIdKeyDictionary
 
 from autobatch.data.structure import Path, leaves
-from autobatch.memory.storages import storages_of
+from autobatch.memory.storages import dense_parts, storages_of
 from autobatch.state.backup import Backup
 from autobatch.strategies.analysis import operators
 from autobatch.strategies.analysis.safe_run import SafeRunner
-from autobatch.strategies.analysis.sites import Site, current_site, is_in_compiled_code, is_wrappers_own
+from autobatch.strategies.analysis.sites import (
+    Site,
+    current_site,
+    is_dtensors_own,
+    is_in_compiled_code,
+    is_wrappers_own,
+)
 from autobatch.torch_internals import OperatorMode, name_of_operator, named_arguments, tensors_among, written_arguments
 
 _MOST_OPERATORS = 200_000
@@ -54,6 +60,7 @@ class Op:
     is_pointwise: bool = False
     is_compiled: bool = False
     is_wrappers_own: bool = False
+    is_dtensors_own: bool = False
     is_for_show: bool = False  # its result only goes into a message
     result: Any = None
 
@@ -99,6 +106,8 @@ class Trace:
 
     def ref_of(self, tensor: Tensor) -> Ref:
         """If the tensor's memory was written through another view since, that is recorded as an operator."""
+        if type(tensor).__module__.startswith("torch.distributed"):
+            tensor = next(dense_parts(tensor), tensor)
         if tensor not in self._known:
             self._define(tensor, is_new=False)
         identity, writes_seen = self._known[tensor]
@@ -131,7 +140,7 @@ class Trace:
                 stack.enter_context(module.register_forward_pre_hook(enter, with_kwargs=True))
                 stack.enter_context(module.register_forward_hook(leave, prepend=True, with_kwargs=True))
             stack.enter_context(_MethodMode(self))
-            stack.enter_context(OperatorMode(self._run))
+            stack.enter_context(OperatorMode(self._run, sees_shards=True))
             yield
 
     def _described(self, node: Any) -> dict[Path, Any]:
@@ -167,6 +176,12 @@ class Trace:
                 self._keep_contents(tensor, _MOST_INDICES)
         result = self.runner.run(operator, args, kwargs)
         outputs = tensors_among(result)
+        # Tensor-parallel ranks hold the same rows, so adding up their parts leaves each row on its own.
+        if name in operators.WAITS or (name == "_c10d_functional::all_reduce" and is_dtensors_own()):
+            self._define(
+                next(dense_parts(outputs[0]), outputs[0]), is_new=False, identity=arguments[next(iter(given))].id
+            )
+            return result
         if name in operators.COPIES and outputs[0].is_floating_point() >= args[0].is_floating_point():
             self._define(outputs[0], is_new=name not in ("detach", "alias"), identity=arguments["self"].id)
             return result
@@ -174,6 +189,7 @@ class Trace:
         refs = self._add("view" if name in operators.RESHAPES and "squeeze" not in name else name, arguments, outputs)
         op = self.ops[-1]
         op.is_pointwise = torch.Tag.pointwise in getattr(operator, "tags", ()) or name in operators.COPIES
+        op.is_dtensors_own = name.startswith("_c10d_functional") and is_dtensors_own()
         op.result = result if isinstance(result, int | float | complex) else None
         inputs = set(storages_of(tensors_among(list(given.values()))))
         for tensor, ref in zip(outputs, refs, strict=True):

@@ -105,6 +105,8 @@ class SearchSettings(Settings):
     scan_seconds: float = Field(default=10, ge=0)
     progress: bool | None = None
     local: bool = False
+    accumulation_steps: Count = 1
+    effective_batch_size: Count | None = None
 
     @property
     def smallest_batch_size(self) -> int:
@@ -119,8 +121,27 @@ class SearchSettings(Settings):
     def round_down(self, batch_size: float) -> int:
         return int(batch_size) // self.multiple_of * self.multiple_of
 
+    def sizes_dividing(self, ranks: int) -> list[int]:
+        """The allowed sizes that give `effective_batch_size` over this many data-parallel ranks, falling."""
+        own, remainder = divmod(self.effective_batch_size or 0, ranks)
+        sizes = range(
+            self.round_down(min(own, self.max_batch_size or own)), self.smallest_batch_size - 1, -self.multiple_of
+        )
+        if remainder or not (dividing := [size for size in sizes if own % size == 0]):
+            raise InvalidArgumentError(
+                f"effective_batch_size={self.effective_batch_size} is not a multiple of {ranks} rank(s) times any size "
+                "that min_batch_size, max_batch_size and multiple_of allow."
+            )
+        return dividing
+
     @model_validator(mode="after")
     def _leave_a_size(self) -> SearchSettings:
+        if self.effective_batch_size is not None and self.accumulation_steps > 1:
+            raise ValueError("Pass effective_batch_size= or accumulation_steps=, not both: one follows from the other.")
+        if self.mode == "eval" and (self.effective_batch_size is not None or self.accumulation_steps > 1):
+            raise ValueError(
+                'mode="eval" accumulates no gradients. Leave out accumulation_steps= and effective_batch_size=.'
+            )
         for name, bound in (("max_batch_size", self.max_batch_size), ("start", self.start)):
             if bound is not None and bound < self.smallest_batch_size:
                 raise ValueError(

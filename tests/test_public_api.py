@@ -15,7 +15,8 @@ from autobatch.report import Advice, Breakdown, Trial
 SEARCH = (
     "(model, loader, *, step=None, loss_fn=None, optimizer=None, mode='train', memory_limit=None, headroom=0.05, "
     "start=None, min_batch_size=1, max_batch_size=None, multiple_of=1, objective='largest', timing_seconds=30, "
-    "lengths=None, scan_seconds=10, try_remedies=False, cache=None, progress=None, local=False)"
+    "lengths=None, scan_seconds=10, try_remedies=False, cache=None, progress=None, local=False, accumulation_steps=1, "
+    "effective_batch_size=None)"
 )
 GUARD = "min_micro_batch_size=1, split=None, on_unfit='raise', memory_limit=None, exact=False, "
 GUARD += "micro_batch_size=None, multiple_of=1"

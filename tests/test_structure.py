@@ -13,7 +13,17 @@ import autobatch
 from tests.rigs.pool import ROOT
 
 LAYERS = "errors units settings patching torch_internals memory data distributed state recovery step strategies report"
-LAYERS = [*LAYERS.split(), "search", "guard", "integrations", "lightning", "pytorch_lightning", "testing", "__init__"]
+LAYERS = [
+    *LAYERS.split(),
+    "search",
+    "guard",
+    "integrations",
+    "lightning",
+    "pytorch_lightning",
+    "transformers",
+    "testing",
+    "__init__",
+]
 FILES_FOR_PRIVATE_NAMES = {
     "torch_internals",
     "memory.cuda_internals",

@@ -12,6 +12,7 @@ from torch import Tensor
 
 from autobatch.data.costliest import cost_of, extents_of
 from autobatch.data.layouts import Layout, likeliest_rows
+from autobatch.data.padding import lengths_of, trimmed
 from autobatch.data.structure import Path, is_sequence, leaves, node_at
 from autobatch.errors import InvalidArgumentError
 
@@ -64,6 +65,7 @@ class Batch:
     kwargs: dict[str, Any] = field(default_factory=dict)
     layout: Layout | None = None  # with neither this nor a `split`, the batch counts as one row
     least_rows: int = 1  # in a micro-batch, for the step to work
+    is_grouped: bool = False  # whether micro-batches take rows of like length, and lose their padding
     # Run only because other ranks have more micro-batches. It must change nothing.
     is_padding: bool = False
     # For each optimizer, the updates that a failed attempt has already made from these rows.
@@ -99,7 +101,7 @@ class Batch:
         return max(cost_of(extents_of(self.data)), 1)
 
     def with_layout(self, layout: Layout | None) -> Batch:
-        return replace(self, layout=layout, least_rows=1)
+        return replace(self, layout=layout, least_rows=1, is_grouped=False)
 
     def use_layout(self, layout: Layout | None, least_rows: int) -> None:
         self.layout, self.least_rows = layout, least_rows
@@ -164,6 +166,11 @@ class Batch:
         )
         if len(sizes) == 1:
             parts = [replace(self)]
+        elif self.is_grouped and (lengths := lengths_of(self.data)):
+            order = sorted(range(self.rows), key=lambda row: -lengths[row])  # the longest first, to fail early
+            groups = [order[start:stop] for start, stop in pairwise(accumulate(sizes, initial=0))]
+            taken = ((self.take(rows), lengths[rows[0]]) for rows in groups)
+            parts = [replace(part, data=trimmed(part.data, longest)) for part, longest in taken]
         elif self.splitter.split is None:
             parts = [self.take(slice(*ends)) for ends in pairwise(accumulate(sizes, initial=0))]
         elif len(given := self.splitter.split_by_user(self.data, sizes[0])) == len(sizes):

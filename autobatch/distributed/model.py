@@ -85,6 +85,11 @@ class WrappedModel:
     def ranks_sharing_a_batch(self) -> int:
         return max((each.size for each in self.wrappers if isinstance(each, TensorParallel)), default=1)
 
+    def data_parallel_size(self) -> int:
+        """How many different batches the ranks take at each step."""
+        is_distributed = torch.distributed.is_available() and torch.distributed.is_initialized()
+        return (torch.distributed.get_world_size() if is_distributed else 1) // self.ranks_sharing_a_batch
+
     def check_parallelism(self) -> None:
         """Refuse a model that leaves some ranks out, since all ranks must attempt every batch together."""
         spanned = max((wrapper.ranks_spanned() for wrapper in self.wrappers), default=1) * self.ranks_sharing_a_batch

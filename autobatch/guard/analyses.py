@@ -64,7 +64,7 @@ class Analyses:
             try:
                 retry_once(state.free_gradients, release)
                 retry_once(state.model.reset, release)
-                with coordinator.local_collectives(), uncompiled():
+                with coordinator.local_collectives(), uncompiled(), self._step.frugal():
                     analysis = analyse(self._step, batch.with_layout(None), state, first_row=self._count - 1)
                 unrestored = [name for name, is_result in state.variables.changes() if not is_result]
             finally:

@@ -169,8 +169,9 @@ class Guard:
         if order.micro_batches > 1 and not step.is_atomic:
             return _Result(parts=part.split(plan.micro_batch_size, order.micro_batches))
         changes = nullcontext() if analysis is None or plan == WHOLE else applied(plan, part, analysis, state)
+        frugal = nullcontext() if plan == WHOLE else step.frugal()
         ranks = self._ranks.watching(part, is_as_in_plain_torch=plan == WHOLE and not progress.is_retry)
-        with self._saver.watching(state, is_retry=progress.is_retry), ranks, updates, changes:
+        with self._saver.watching(state, is_retry=progress.is_retry), ranks, updates, changes, frugal:
             if order.micro_batches == 1 or analysis is None:
                 result = _Result(run_whole(step, part))
             else:

@@ -205,6 +205,7 @@ class Planner:
             self._pause, progress.refusal = self._pause - 1, self._refusal
         progress.analysis = analysis
         progress.batch.use_layout(analysis.layout, analysis.min_rows)
+        progress.batch.is_grouped = analysis.ignores_padding
 
     def _may_accumulate(self, progress: Progress) -> bool:
         return self.is_users_word or progress.reason is None
@@ -282,6 +283,9 @@ class Planner:
         kind = failure.error_type
         if issubclass(kind, NeedsCountsFirst) and not self._counts_first:
             self._counts_first, progress.again = True, plan
+        elif progress.batch.is_grouped and progress.analysis and plan.micro_batch_size:
+            progress.batch.is_grouped = progress.analysis.ignores_padding = False
+            progress.again = plan
         elif issubclass(kind, StaleAnalysis) and progress.analyses_made < _MOST_ANALYSES:
             progress.analysis, progress.analyses_made = None, progress.analyses_made or 1
         elif plan.micro_batch_size and plan.is_exact and not is_from_recomputing(kind, failure.message):

@@ -135,6 +135,12 @@ class MicroBatchPolicy:
         self._flushes.clear()
         return True
 
+    def metrics(self, batch_size: int | None) -> dict[str, int]:
+        """What the integrations give to loggers."""
+        values = {"batch_size": batch_size, "micro_batch_size": self.micro_batch_size}
+        values |= {"recoveries": self.stats.recoveries, "inexact_steps": self.stats.inexact_steps}
+        return {f"autobatch/{name}": value for name, value in values.items() if value is not None}
+
     def state_dict(self) -> dict[str, Any]:
         later = {stage: limit for stage, limit in self.limits.items() if stage != STAGES[0]}
         known: dict[str, Any] = {

@@ -62,8 +62,7 @@ class Forecasts:
         settings = SearchSettings(min_batch_size=smallest, multiple_of=min(batch.splitter.multiple_of, smallest))
         roots = [*self._step.roots(), *batch.args, batch.kwargs, self._step.inputs_with_gradients(batch)]
         variables = SavedVariables(objects_near(roots, is_shallow=True), self._step.owner)
-        with open_session(step.model, roots, ALONE) as session:
-            session.state.variables = variables
+        with open_session(step.model, roots, ALONE, variables=variables) as session:
             runner = start_trials(session, step, source, settings, batch.data)
             runner.remedy = lambda: applied(plan, batch, analysis, session.state)
             forecast = probe(runner, settings)

@@ -64,6 +64,8 @@ class ReportFields(BaseModel, frozen=True):
     advice: list[Advice] = []
     notes: list[str] = []
     curves: list[Curve] = []
+    accumulation_steps: int = 1
+    is_estimate: bool = False
 
     @property
     def largest_passed(self) -> int:

@@ -17,6 +17,7 @@ _LIMITS = {
     "data": "the amount of data",
     "default_ceiling": "the default ceiling for a stream",
     "max_batch_size": "max_batch_size",
+    "effective_batch_size": "effective_batch_size",
     "start": "start",
     "speed": "speed, since larger sizes are no faster",
     "other_rank": "another rank",

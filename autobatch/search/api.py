@@ -44,6 +44,8 @@ def tune(
     cache: str | os.PathLike[str] | None = None,
     progress: bool | None = None,
     local: bool = False,
+    accumulation_steps: int = 1,
+    effective_batch_size: int | None = None,
 ) -> Report:
     """Find the largest batch size that fits, and return it with the evidence.
 
@@ -75,6 +77,9 @@ def tune(
         cache: A file in which answers are remembered. One from there is confirmed by a trial.
         progress: Whether to show progress. By default, only on a terminal.
         local: Search on this rank alone, with no collective.
+        accumulation_steps: The loop accumulates this many batches, and so holds gradients during a forward pass.
+        effective_batch_size: The samples in one update, over all ranks. The answer times the report's
+            `accumulation_steps` times the data-parallel size equals it.
 
     Raises:
         NothingFitsError: The smallest size does not fit.

@@ -22,6 +22,8 @@ from autobatch.state.optimizers import plain_optimizer
 logger = logging.getLogger("autobatch")
 _START = b'{"format_version":1,'
 _UNKEYED_SETTINGS = {"cache", "progress", "scan_seconds", "timing_seconds", "local"}
+# Left out while they have their defaults, so that the keys of 0.1.0 still match.
+_LATER = {("accumulation_steps", 1), ("effective_batch_size", None)}
 
 
 class _File(BaseModel):
@@ -89,7 +91,7 @@ def key_of(runner: TrialRunner, settings: SearchSettings, world_size: int) -> st
         [_optimizer_identity(plain_optimizer(optimizer)) for optimizer in runner.state.optimizers],
         torch.is_autocast_enabled(device.type) and torch.get_autocast_dtype(device.type),
         (device.type, runner.memory.name(), runner.memory.total_bytes(), world_size, torch.__version__),
-        [(name, value) for name, value in settings if name not in _UNKEYED_SETTINGS],
+        [(name, value) for name, value in settings if name not in _UNKEYED_SETTINGS and (name, value) not in _LATER],
     ]
     return hashlib.sha256(repr(description).encode()).hexdigest()
 

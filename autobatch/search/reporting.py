@@ -54,6 +54,7 @@ def build_report(
         total_bytes=memory.total_bytes(),
         missing_bytes=needed - budget if not batch_size and budget is not None and needed > budget else None,
         headroom=settings.headroom,
+        accumulation_steps=_accumulation_steps(settings, batch_size * model.data_parallel_size()),
         device=str(memory.device),
         tightest_rank=answer.tightest_rank,
         breakdown=breakdown,
@@ -62,6 +63,14 @@ def build_report(
         advice=advise(evidence),
         notes=[*runner.step.notes(), *_data_notes(runner.source), *_compilation_notes(at_size, answer.limit_bytes)],
         curves=_curves(answer.forecast, batch_size, at_size[-1].usage),
+    )
+
+
+def _accumulation_steps(settings: SearchSettings, samples: int) -> int:
+    return (
+        settings.effective_batch_size // samples
+        if settings.effective_batch_size and samples
+        else settings.accumulation_steps
     )
 
 

@@ -21,6 +21,7 @@ from autobatch.search.signals import HeldSignals
 from autobatch.state.inventory import Inventory
 from autobatch.state.optimizers import parameters_of
 from autobatch.state.saved import SavedState
+from autobatch.state.variables import SavedVariables
 
 # Memory limits, the profiler and the random generators are the whole process's, so searches in threads take turns.
 _one_at_a_time = threading.RLock()
@@ -47,7 +48,11 @@ class Session:
 
 @contextmanager
 def open_session(
-    model: WrappedModel, roots: Iterable[object], coordinator: Coordinator, progress: bool | None = False
+    model: WrappedModel,
+    roots: Iterable[object],
+    coordinator: Coordinator,
+    progress: bool | None = False,
+    variables: SavedVariables | None = None,
 ) -> Iterator[Session]:
     """Save all that can be reached from `roots`, and restore it at the end. An error here is raised on every rank."""
     with ExitStack() as stack:
@@ -57,7 +62,7 @@ def open_session(
         stack.enter_context(_raised_on_all_ranks(coordinator, model))
         shown = stack.enter_context(display(progress if coordinator.rank == 0 else False))
         model.initialize()
-        state = stack.enter_context(closing(SavedState(Inventory(model, roots), is_deep=True)))
+        state = stack.enter_context(closing(SavedState(Inventory(model, roots), is_deep=True, variables=variables)))
         stack.enter_context(_restored(state))
         stack.enter_context(_adopting_optimizers(state))
         stack.enter_context(_raised_on_all_ranks(coordinator, model))  # again: peers must be stopped before the reset

@@ -33,6 +33,7 @@ from autobatch.search.timing import find_fastest
 from autobatch.search.trial import Measurement, TrialRunner
 from autobatch.settings import SearchSettings
 from autobatch.state.reachable import objects_near
+from autobatch.state.variables import SavedVariables
 from autobatch.step.undecorated import UndecoratedStep
 from autobatch.strategies.offload import offload_activations
 from autobatch.strategies.remedies import can_checkpoint, checkpoint_activations
@@ -44,10 +45,13 @@ _HOST_SHARE_FOR_OFFLOAD = 0.5
 
 def search(step: UndecoratedStep, loader: Any, settings: SearchSettings, lengths: Sequence[int] | None) -> Report:
     """Find the batch size, and leave everything as it was. Collective, if there is a process group."""
-    model = step.model
+    model, ranks = step.model, step.model.data_parallel_size()
+    dividing = settings.sizes_dividing(ranks) if settings.effective_batch_size else []
+    step.batches_per_update = min(settings.accumulation_steps, 2)
+    variables = None if step.owner is None else SavedVariables(objects_near(step.roots(), is_shallow=True), step.owner)
     with (
         _coordinated(model, is_local=settings.local) as coordinator,
-        open_session(model, [*step.roots(), loader], coordinator, settings.progress) as session,
+        open_session(model, [*step.roots(), loader], coordinator, settings.progress, variables) as session,
     ):
         with session.signals.interruptible():
             source = source_of(loader, ScanOptions(settings.scan_seconds, lengths, session.display.scanning))
@@ -61,7 +65,7 @@ def search(step: UndecoratedStep, loader: Any, settings: SearchSettings, lengths
             # Writes in compiled code are not seen, and a probe runs eagerly.
             with coordinator.local_collectives(), suppress(NeedsOtherRanks):
                 runner.run(Measurement(Request(min(max(settings.smallest_batch_size, 2), source.count), is_probe=True)))
-        report = _cached_or_searched(runner, settings, coordinator)
+        report = _cached_or_searched(runner, settings, coordinator, dividing)
         runner.keep_only_graphs_for(report.batch_size)
         session.display.finished(report.batch_size)
     if not report.batch_size:
@@ -107,24 +111,52 @@ def start_trials(
     return TrialRunner(session, step, source, settings.smallest_batch_size)
 
 
-def _cached_or_searched(runner: TrialRunner, settings: SearchSettings, coordinator: Coordinator) -> Report:
+def _cached_or_searched(
+    runner: TrialRunner, settings: SearchSettings, coordinator: Coordinator, dividing: list[int]
+) -> Report:
     cache = None
     if settings.cache is not None:
         if coordinator.rank == 0:  # only one rank needs the file, and it decides for all
             cache = Cache(settings.cache, key_of(runner, settings, coordinator.world_size))
         if (confirmed := _confirm_cached(cache.read() if cache else None, runner, settings, coordinator)) is not None:
             return confirmed
-    answer = _descend(runner, settings, coordinator)
+    answer = _divide(runner, settings, coordinator, dividing) if dividing else _descend(runner, settings, coordinator)
     rates: dict[int, float] = {}
     if answer.batch_size and settings.objective == "fastest":
         fastest, rates = find_fastest(runner, settings, answer, coordinator)
         answer = replace(answer, batch_size=fastest, limited_by="speed") if fastest < answer.batch_size else answer
+        if dividing and answer.batch_size not in dividing:
+            answer = _first_that_passes(runner, settings, coordinator, answer, dividing)
     report = build_report(runner, settings, answer, rates, coordinator.count_sharing(runner.memory.identity()))
     if settings.try_remedies and runner.step.is_training:
         report = report.model_copy(update={"remedies": _try_remedies(report, runner, settings, coordinator)})
     if cache is not None and report.batch_size:
         cache.write(report)
     return report
+
+
+def _divide(runner: TrialRunner, settings: SearchSettings, coordinator: Coordinator, sizes: list[int]) -> Answer:
+    """The largest of these sizes that fits, beside the gradients of earlier batches if it needs any. Collective."""
+    own = (settings.effective_batch_size or 0) // runner.model.data_parallel_size()
+    for batches, largest in zip((1, 2), sizes, strict=False) if sizes[0] == own else [(2, sizes[0])]:
+        runner.step.batches_per_update = batches
+        answer = _descend(runner, settings.model_copy(update={"max_batch_size": largest}), coordinator)
+        if answer.batch_size in (largest, 0):
+            break
+    if answer.limited_by == "max_batch_size" and answer.batch_size != settings.max_batch_size:
+        answer = replace(answer, limited_by="effective_batch_size")
+    return answer if answer.batch_size in sizes else _first_that_passes(runner, settings, coordinator, answer, sizes)
+
+
+def _first_that_passes(
+    runner: TrialRunner, settings: SearchSettings, coordinator: Coordinator, largest: Answer, sizes: list[int]
+) -> Answer:
+    runner.step.batches_per_update = 2
+    for size in (each for each in sizes if each <= largest.batch_size):
+        fits = run_together(runner, settings, largest.limit_bytes, size, coordinator).fits
+        if not coordinator.all_reduce_max(not fits)[0]:
+            return replace(largest, batch_size=size)
+    return replace(largest, batch_size=0)
 
 
 def _descend(runner: TrialRunner, settings: SearchSettings, coordinator: Coordinator) -> Answer:
@@ -154,7 +186,10 @@ def _confirm_cached(
         # On a CPU, a limit that nothing reports shows only on being tested.
         tested = runner.memory.tested_limit_bytes(int(stored.limit_bytes * _MORE_ROOM) + 1)
         stored = None if tested and tested > stored.limit_bytes * _MORE_ROOM else stored
-    (batch_size,) = coordinator.all_reduce_max(stored.batch_size if stored else 0)
+    batch_size, steps = coordinator.all_reduce_max(
+        *((stored.batch_size, stored.accumulation_steps) if stored else (0, 0))
+    )
+    runner.step.batches_per_update = min(steps or settings.accumulation_steps, 2)
     if not batch_size or run_together(runner, settings, limit, batch_size, coordinator).failure is not None:
         return None
     if coordinator.all_reduce_max(not runner.measurements[0].fits)[0]:

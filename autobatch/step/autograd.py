@@ -15,19 +15,21 @@ from torch import Tensor
 
 from autobatch.patching import patched
 
-_callbacks: ContextVar[tuple[Callable[[Any], None], ...]] = ContextVar("backward_callbacks", default=())
+_callbacks: ContextVar[tuple[Callable[[Any], bool | None], ...]] = ContextVar("backward_callbacks", default=())
 
 
 @contextmanager
-def on_backward(callback: Callable[[Any], None]) -> Iterator[None]:
-    """Call `callback(tensors)` before each `backward()` on this thread. Parameter hooks would miss FSDP's."""
+def on_backward(callback: Callable[[Any], bool | None]) -> Iterator[None]:
+    """Call `callback(tensors)` before each `backward()` on this thread, which is left out if that returns True.
+
+    Parameter hooks would miss FSDP's.
+    """
     original = vars(torch.autograd.backward).get("autobatch_original", torch.autograd.backward)
 
     @functools.wraps(original)
     def backward(tensors: Any, *args: Any, **kwargs: Any) -> None:
-        for each in _callbacks.get():
-            each(tensors)
-        original(tensors, *args, **kwargs)
+        if not any(each(tensors) for each in reversed(_callbacks.get())):
+            original(tensors, *args, **kwargs)
 
     vars(backward)["autobatch_original"] = original
     token = _callbacks.set((*_callbacks.get(), callback))

@@ -48,6 +48,7 @@ class Step:
     is_atomic = True  # whether a failure undoes every micro-batch; if not, each stands once it has run
     is_training = True
     accumulates = False  # whether gradients are left for a later update
+    may_group_by_length = False  # whether its micro-batches may be reordered and trimmed, if that changes nothing
     grad_enabled: bool | None = None  # None keeps the caller's mode
 
     def __init__(self, model: WrappedModel, function: Callable[..., Any], weight: Weight | None = None) -> None:
@@ -73,6 +74,10 @@ class Step:
     def grad_mode(self) -> AbstractContextManager[object]:
         is_set = self.grad_enabled in (None, torch.is_grad_enabled())
         return nullcontext() if is_set else torch.set_grad_enabled(bool(self.grad_enabled))
+
+    def frugal(self) -> AbstractContextManager[object]:
+        """Settings of the step's own that save memory and change no result, for when the whole batch does not fit."""
+        return nullcontext()
 
     def forward_and_loss(self, batch: Batch) -> tuple[Any, Tensor | None]:
         """Where there is a loss, the output is detached, because extras may hold what backward would free."""

@@ -43,6 +43,7 @@ class UndecoratedStep(Step):
         super().__init__(model, step or InferredCall(model.module, loss_fn, model.device, is_training=is_training))
         self.is_training = self.grad_enabled = is_training
         self.optimizers = self._given_optimizers = optimizers if is_training else []
+        self.batches_per_update = 1  # 2 stands for any more: the second runs beside the first one's gradients
         self._runs_own_backward = self._assumes_adamw = self.has_default_optimizers = False
 
     def begin_trial(self) -> None:
@@ -97,6 +98,8 @@ class UndecoratedStep(Step):
 
         self.forward_backward(batch)
         if self.is_training and (trial := current_trial.get()) is not None and trial.has_left_gradients:
+            if self.batches_per_update > 1:
+                self.forward_backward(batch)
             if not self.optimizers:
                 self.optimizers, self.has_default_optimizers = self._default_optimizers(), True
             for optimizer in self.optimizers:

@@ -30,10 +30,11 @@ def checkpoint_activations(model: nn.Module, blocks: Iterable[nn.Module] | None 
     inner: Any = unwrapped(WrappedModel(model).module)
     undo = Checkpointing()
     if blocks is None and getattr(inner, "supports_gradient_checkpointing", False):
-        if not inner.is_gradient_checkpointing:
+        name = "activation" if hasattr(inner, "activation_checkpointing_enable") else "gradient"  # in Transformers 4
+        if not getattr(inner, f"is_{name}_checkpointing"):
             had_hook = hasattr(inner, "_require_grads_hook")
-            inner.gradient_checkpointing_enable({"use_reentrant": False})
-            undo.callback(inner.gradient_checkpointing_disable)
+            getattr(inner, f"{name}_checkpointing_enable")({"use_reentrant": False})
+            undo.callback(getattr(inner, f"{name}_checkpointing_disable"))
             if not had_hook and hasattr(inner, "_require_grads_hook"):
                 inner.disable_input_require_grads()  # only the reentrant kind needs that hook
         return undo

@@ -93,11 +93,8 @@ class AutoBatchHooks:
         is_due = trainer.log_every_n_steps and (step + 1) % trainer.log_every_n_steps == 0
         if is_due or now != self._logged:
             self._logged = now
-            values = {"batch_size": self.batch_size, "micro_batch_size": now[0], "recoveries": now[1]}
-            values["inexact_steps"] = policy.stats.inexact_steps
-            metrics = {f"autobatch/{name}": value for name, value in values.items() if value is not None}
             for logger in trainer.loggers:
-                logger.log_metrics(metrics, step=step)
+                logger.log_metrics(policy.metrics(self.batch_size), step=step)
 
     def state_dict(self) -> dict[str, Any]:
         return self._options.state_dict()

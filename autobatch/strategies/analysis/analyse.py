@@ -15,6 +15,7 @@ from torch.nn.utils.rnn import PackedSequence
 from autobatch.data import layouts
 from autobatch.data.costliest import cost_of, extents_of
 from autobatch.data.micro_batches import Batch
+from autobatch.data.padding import lengths_of
 from autobatch.data.structure import leaves
 from autobatch.recovery.attempt import retry_once
 from autobatch.recovery.oom import is_oom
@@ -51,6 +52,7 @@ class Analysis:
     has_finished: bool = False  # whether the step ran to its end on a few rows of this layout
     is_out_of_memory: bool = False
     changes_state: bool = False
+    ignores_padding: bool = False
     operators: int = 0
 
 
@@ -179,7 +181,20 @@ def _analyse_layout(step: Step, batch: Batch, state: SavedState, first_row: int)
     if analysis.reason is None and not doubts and not is_users:
         analysis.reason = compare_with_full_size(runner, batch, row, traces[2], sizes.large)
     analysis.expected = None if doubts else analysis.expected
+    if analysis.reason is None and step.may_group_by_length and analysis.output.how in ("sum", "mean"):
+        analysis.ignores_padding = _ignores_padding(runner, step, batch, size, rules)
     return analysis
+
+
+def _ignores_padding(runner: Runner, step: Step, batch: Batch, size: int, rules: tuple[Rule, Rule]) -> bool:
+    """Whether the shortest row is seen to count for the same without its padding as it does beside the longest."""
+    if batch.layout is None or len(lengths := lengths_of(batch.data) or ()) != batch.rows:
+        return False
+    pair = batch.take([lengths.index(max(lengths))] * size + [lengths.index(min(lengths))] * size)
+    pair.is_grouped = True
+    longest, shortest = pair.split(size)
+    is_trimmed = shortest.cost < longest.cost
+    return is_trimmed and not compare_with_parts(runner, step, pair, size, rules, with_gradients=True, must_run=True)
 
 
 def _trace(runner: Runner, batch: Batch, sizes: Sizes, is_fake: bool, first_row: int) -> tuple[list[Run], int]:

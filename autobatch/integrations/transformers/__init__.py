@@ -1,0 +1,1 @@
+"""The Hugging Face Trainer's integration. Its private names stay in this folder."""

@@ -1,0 +1,95 @@
+"""Finding a trainer's batch size with its real step, and keeping it in checkpoints."""
+
+from __future__ import annotations
+
+import json
+from pathlib import Path
+from typing import Any, Literal
+
+from pydantic import BaseModel
+
+from autobatch.data.loaders import is_prepared
+from autobatch.data.micro_batches import Batch
+from autobatch.distributed.model import WrappedModel
+from autobatch.errors import InvalidArgumentError
+from autobatch.integrations.transformers.steps import state_of
+from autobatch.patching import patched
+from autobatch.report import Report
+from autobatch.search.stages import search
+from autobatch.settings import SearchSettings, read_stored
+from autobatch.state.optimizers import as_optimizers
+from autobatch.step.undecorated import UndecoratedStep
+
+_FILE_NAME = "autobatch.json"
+
+
+class Stored(BaseModel):
+    """What is added to each of the trainer's checkpoints. The sizes are there only if they were found."""
+
+    format_version: Literal[1]
+    batch_size: int | None
+    accumulation_steps: int | None
+    guards: dict[str, dict[str, Any]]
+
+    def write(self, checkpoint: Path) -> None:
+        checkpoint.mkdir(parents=True, exist_ok=True)
+        (checkpoint / _FILE_NAME).write_text(json.dumps(self.model_dump()), encoding="utf-8")
+
+    @classmethod
+    def read(cls, checkpoint: str) -> Stored | None:
+        if not (path := Path(checkpoint, _FILE_NAME)).exists():
+            return None
+        try:
+            content = json.loads(path.read_text(encoding="utf-8-sig"))
+        except ValueError as error:
+            raise InvalidArgumentError(
+                f"{path} is damaged: {error}. Delete it, and set the batch size by hand."
+            ) from None
+        return read_stored(cls, content, f"autobatch's entry in {checkpoint}")
+
+
+class _Update(UndecoratedStep):
+    """All that the trainer does with one batch, from counting its labels to the update."""
+
+    def __init__(self, trainer: Any) -> None:
+        model, optimizers = WrappedModel(trainer.model_wrapped), as_optimizers(trainer.optimizer)
+        super().__init__(model, self._update, optimizers=optimizers, is_training=True)
+        self.owner = self._trainer = trainer
+
+    def roots(self) -> list[object]:
+        return [*state_of(self._trainer), *self.optimizers]
+
+    def run_trial(self, batch: Batch) -> None:
+        self._update(batch.data)
+
+    def _update(self, batch: Any) -> None:
+        trainer, model = self._trainer, self.model.module
+        _, items = trainer.get_batch_samples(iter([batch]), 1, trainer.args.device)
+        with patched(trainer, "current_gradient_accumulation_steps", 1):
+            for _ in range(self.batches_per_update):
+                trainer.training_step(model, batch, items)
+        if trainer.args.max_grad_norm:
+            trainer.accelerator.clip_grad_norm_(model.parameters(), trainer.args.max_grad_norm)
+        trainer.optimizer.step()
+        model.zero_grad()
+
+
+def search_with(trainer: Any, settings: SearchSettings, lengths: list[int] | None) -> Report:
+    """To be called once the trainer has wrapped its model and made its optimizer."""
+    loader, args = trainer.callback_handler.train_dataloader, trainer.args
+    plain = loader.base_dataloader if is_prepared(loader) else loader
+    sizes = [
+        getattr(each, "batch_size", None)
+        for each in (plain, getattr(plain.batch_sampler, "batch_sampler", plain.batch_sampler))
+    ]
+    if (any(sizes) and trainer._train_batch_size not in sizes) or hasattr(args, "steps_per_generation"):
+        raise InvalidArgumentError(
+            f"{type(trainer).__name__} forms its batches in a way of its own, so their size cannot be traded for "
+            "accumulation steps. Leave out find_batch_size=True: its steps are guarded all the same."
+        )
+    step = _Update(trainer)
+    if settings.effective_batch_size is None:
+        effective = trainer._train_batch_size * args.gradient_accumulation_steps * step.model.data_parallel_size()
+        settings = settings.model_copy(update={"effective_batch_size": effective})
+    trainer.accelerator.gradient_state._set_sync_gradients(True)
+    return search(step, loader, settings, lengths)

@@ -1,0 +1,126 @@
+"""A trainer's own training and prediction steps, as the guard runs them."""
+
+from __future__ import annotations
+
+import sys
+from collections import deque
+from collections.abc import Callable
+from contextlib import AbstractContextManager, nullcontext
+from typing import Any
+
+from torch import Tensor, nn
+from torch.optim import Optimizer
+from torch.overrides import TorchFunctionMode
+
+from autobatch.data.micro_batches import Batch
+from autobatch.data.structure import tensors_in
+from autobatch.distributed.model import WrappedModel
+from autobatch.patching import patched
+from autobatch.state.optimizers import needs_closure
+from autobatch.step.autograd import on_backward
+from autobatch.step.base import InferStep, Step, current_trial
+from autobatch.step.update import Update
+from autobatch.step.weights import Weight
+from autobatch.strategies.errors import NotExact
+
+_FRUGAL_TILE_WIDTH = 2048
+
+
+def state_of(trainer: Any) -> list[object]:
+    """The trainer with its own containers, in which TRL's trainers collect their metrics."""
+    return [trainer, *(value for value in vars(trainer).values() if isinstance(value, dict | list | deque))]
+
+
+class _TrainersStep(Step):
+    """A step of a trainer, which is its `owner`."""
+
+    def roots(self) -> list[object]:
+        return state_of(self.owner)
+
+    def frugal(self) -> AbstractContextManager[object]:
+        """TRL's fused head works out logits in tiles, whose width no batch size changes."""
+        trl, name = sys.modules.get("trl.trainer.utils"), "_CHUNKED_LOGPROB_CHUNK_SIZE"
+        return patched(trl, name, min(getattr(trl, name), _FRUGAL_TILE_WIDTH)) if hasattr(trl, name) else nullcontext()
+
+
+class TrainingStep(_TrainersStep):
+    """`training_step`, whoever has overridden it. The trainer clips and updates, with the whole batch's gradient.
+
+    On a whole batch it runs as it is. On a micro-batch its backward pass is put off until it has returned, when the
+    loss's share is known.
+    """
+
+    def __init__(
+        self, trainer: Any, model: nn.Module, training_step: Callable[..., Any], weight: Weight | None
+    ) -> None:
+        super().__init__(
+            WrappedModel(model), lambda inputs, *args, **kwargs: training_step(model, inputs, *args, **kwargs), weight
+        )
+        self.owner, self.accumulates = trainer, trainer.args.gradient_accumulation_steps > 1
+        self.may_group_by_length = not trainer.args.torch_compile  # each length would be compiled
+        optimizers = [each for each in [trainer.optimizer] if isinstance(each, Optimizer) and not needs_closure(each)]
+        self.pending_update = Update(self.model, optimizers, trainer.accelerator.scaler, None)
+        self._losses: list[Tensor] = []
+
+    def forward_backward(self, batch: Batch, share: float = 1.0) -> Any:
+        return super().forward(batch)
+
+    def forward(self, batch: Batch) -> Any:
+        self._losses, trial = [], current_trial.get()
+        with (
+            on_backward(self._put_off),
+            _GradientsUnread(self._losses) if trial and trial.is_analysis else nullcontext(),
+        ):
+            return super().forward(batch)
+
+    def _put_off(self, tensors: Any) -> bool:
+        self._losses += tensors_in(tensors)
+        if len(self._losses) > 1 or self._losses[0].numel() != 1:
+            raise NotExact("training_step runs more than one backward pass")
+        return True
+
+    def loss_of(self, output: Any) -> Tensor | None:
+        if not self._losses:
+            raise NotExact("training_step does not call backward()")
+        return self._losses.pop()
+
+    def prepare_update(self, *, is_memory_tight: bool = False) -> None:
+        self.pending_update.prepare()
+        if current_trial.get() is None:
+            self.pending_update.check_room(is_memory_tight=is_memory_tight)
+
+
+class _GradientsUnread(TorchFunctionMode):
+    """Raises if a gradient is read once the backward pass has been put off."""
+
+    def __init__(self, losses: list[Tensor]) -> None:
+        self._losses = losses
+
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        if self._losses and getattr(func, "__self__", None) is Tensor.grad:
+            raise NotExact("training_step uses the gradients after its backward pass")
+        return func(*args, **(kwargs or {}))
+
+
+class PredictionStep(_TrainersStep, InferStep):
+    """`prediction_step`, in the gradient mode that it sets itself."""
+
+    grad_enabled = None
+
+    def __init__(self, trainer: Any, model: nn.Module, prediction_step: Callable[..., Any]) -> None:
+        def function(inputs: Any, *args: Any, **kwargs: Any) -> Any:
+            return prediction_step(model, inputs, *args, **kwargs)
+
+        super().__init__(WrappedModel(model), function, None, None, None)
+        self.owner = trainer
+        self.pad_value = self.pad_value if getattr(trainer.args, "predict_with_generate", False) else None
+
+
+class MethodStep(_TrainersStep, InferStep):
+    """A model's `generate` or `forward`, as called while a batch is prepared. Its arguments are the batch."""
+
+    def __init__(self, model: nn.Module, method: Callable[..., Any]) -> None:
+        super().__init__(WrappedModel(model), lambda call: method(*call["args"], **call["kwargs"]), None, None, None)
+
+    def roots(self) -> list[object]:
+        return []

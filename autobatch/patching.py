@@ -6,6 +6,7 @@ import functools
 import threading
 import types
 from collections.abc import Callable
+from contextlib import ExitStack
 from itertools import count
 from typing import Any
 from weakref import WeakSet
@@ -38,6 +39,14 @@ class patched:
                 self._attributes.pop(self._name, None)
             else:
                 self._attributes[self._name] = self._before
+
+
+def wrap(patches: ExitStack, owner: object, name: str, wrapper: Callable[..., Any]) -> None:
+    """Until `patches` is closed, calls of the owner's method go to `wrapper(method, ...)`."""
+    method = getattr(owner, name)
+    patches.enter_context(
+        patched(owner, name, functools.update_wrapper(functools.partial(wrapper, method), method, updated=()))
+    )
 
 
 def as_method(module: Any, function: Callable[..., Any]) -> Callable[..., Any]:

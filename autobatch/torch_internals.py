@@ -5,9 +5,11 @@ Those of CUDA, the profiler, collectives, DDP and FSDP are each in a file of the
 
 from __future__ import annotations
 
+import importlib
 import operator
 import sys
 from collections.abc import Callable, Iterable, Iterator
+from contextlib import AbstractContextManager
 from functools import cache
 from typing import Any
 
@@ -15,6 +17,7 @@ import torch
 from torch import Tensor, UntypedStorage, nn
 
 from autobatch.errors import UnsupportedError
+from autobatch.patching import patched
 
 
 def require(owner: object, names: str) -> None:
@@ -88,6 +91,14 @@ def dynamo() -> Any:
     return module
 
 
+def has_cuda_graphs(device: torch.device) -> bool:
+    """Whether compiled code replays CUDA graphs, which overwrite their last outputs and gradients."""
+    if device.type != "cuda" or (trees := sys.modules.get("torch._inductor.cudagraph_trees")) is None:
+        return False
+    require(trees, "get_manager")
+    return trees.get_manager(device.index, create_if_none_exists=False) is not None
+
+
 @cache
 def name_of_operator(operator: Any) -> str:
     """Such as "add" for every overload of `aten::add` and `aten::add_`. Other namespaces are kept."""
@@ -112,6 +123,48 @@ def fake_tensor_mode() -> Any:
     """A mode in which operators work out shapes and allocate nothing."""
     require(torch, "_subclasses.FakeTensorMode")
     return torch._subclasses.FakeTensorMode(allow_non_fake_inputs=True)
+
+
+def inside_backward(context: Callable[[], AbstractContextManager[object]]) -> patched:
+    """Enter a context in each backward pass. A function mode is otherwise off there, also for what is recomputed."""
+    require(torch.autograd, "_engine_run_backward")
+    run = torch.autograd._engine_run_backward
+
+    def run_inside(*args: Any, **kwargs: Any) -> Any:
+        with context():
+            return run(*args, **kwargs)
+
+    return patched(torch.autograd, "_engine_run_backward", run_inside)
+
+
+def fake_store() -> Any:
+    """Importing it registers the "fake" backend, with which one process plays one rank of many."""
+    return importlib.import_module("torch.testing._internal.distributed.fake_pg").FakeStore()
+
+
+def flash_attention(query: Tensor, key: Tensor, value: Tensor, dropout_p: float, is_causal: bool) -> Tensor:
+    """CUDA's kernel, for fake tensors on any device."""
+    require(torch.ops.aten, "_scaled_dot_product_flash_attention")
+    output: Tensor = torch.ops.aten._scaled_dot_product_flash_attention(query, key, value, dropout_p, is_causal)[0]
+    return output
+
+
+def efficient_attention(
+    query: Tensor, key: Tensor, value: Tensor, bias: Tensor | None, dropout_p: float, is_causal: bool
+) -> Tensor:
+    """CUDA's kernel, for fake tensors on any device."""
+    require(torch.ops.aten, "_scaled_dot_product_efficient_attention")
+    kernel = torch.ops.aten._scaled_dot_product_efficient_attention
+    output: Tensor = kernel(query, key, value, bias, torch.is_grad_enabled(), dropout_p, is_causal)[0]
+    return output
+
+
+def is_fake(tensor: Tensor) -> bool:
+    return hasattr(tensor, "fake_mode")
+
+
+def is_fake_mode_on() -> bool:
+    return torch._C._get_dispatch_mode(torch._C._TorchDispatchModeKey.FAKE) is not None
 
 
 def gradient_hooks_of(tensor: Tensor) -> tuple[bool, bool]:
@@ -147,7 +200,7 @@ class OperatorMode(torch.utils._python_dispatch.TorchDispatchMode):
         if self._sees_shards:
             if any(kind.__module__.startswith("torch.distributed") for kind in types):
                 return NotImplemented
-            if torch._C._get_dispatch_mode(torch._C._TorchDispatchModeKey.FAKE):  # DTensor is working out a shape
+            if is_fake_mode_on():  # DTensor is working out a shape
                 return func(*args, **(kwargs or {}))
         return self._run(func, args, kwargs or {})
 

@@ -19,7 +19,8 @@ def state():
     return settings, threading.enumerate(), random.getstate(), torch.get_rng_state().tolist()
 
 before = state()
-import autobatch, autobatch.testing
+import autobatch, autobatch.testing, autobatch.transformers
+from autobatch import *
 assert state() == before
 assert not logging.getLogger("autobatch").handlers and not torch.cuda.is_initialized()
 assert not {"lightning", "pytorch_lightning", "matplotlib", "transformers", "torch._dynamo"} & set(sys.modules)

@@ -18,6 +18,7 @@ from lightning.pytorch.plugins.environments import LightningEnvironment
 from lightning.pytorch.strategies import DDPStrategy, FSDPStrategy, ModelParallelStrategy
 from torch import nn
 from torch.distributed.fsdp import fully_shard
+from torch.distributed.tensor import parallel
 from torch.nn import functional as F
 from torch.utils.data import DataLoader, TensorDataset
 
@@ -424,19 +425,26 @@ class Sharded(Module):
             fully_shard(layer, mesh=self.device_mesh["data_parallel"])
 
 
+class Split(Module):
+    def configure_model(self):
+        plan = {"0": parallel.ColwiseParallel(), "3": parallel.RowwiseParallel()}
+        parallel.parallelize_module(self.net, self.device_mesh["tensor_parallel"], plan)
+
+
 def distributed(name, *callbacks, **options):
     strategy = {
         "ddp": DDPStrategy,
         "fsdp1": lambda: FsdpOnCpu(auto_wrap_policy={nn.Linear}),
         "fsdp2": lambda: ModelParallelStrategy(data_parallel_size=2, tensor_parallel_size=1),
+        "tensor": lambda: ModelParallelStrategy(data_parallel_size=1, tensor_parallel_size=2),
     }[name]()
     trainer = trainer_with(*callbacks, strategy=strategy, devices=2, plugins=Started(), **options)
-    return trainer, (Sharded if name == "fsdp2" else Module)()
+    return trainer, {"fsdp2": Sharded, "tensor": Split}.get(name, Module)()
 
 
 @pytest.mark.slow
 @pytest.mark.ranks(2)
-@pytest.mark.parametrize("name", ["ddp", "fsdp1", "fsdp2"])
+@pytest.mark.parametrize("name", ["ddp", "fsdp1", "fsdp2", "tensor"])
 @mock.patch.dict(os.environ)
 def test_one_rank_is_tighter_and_later_fails_alone(name):
     results = []

@@ -9,7 +9,9 @@ import autobatch
 import autobatch.lightning
 import autobatch.pytorch_lightning
 import autobatch.testing
+import autobatch.transformers
 from autobatch.data.buckets import BudgetSampler
+from autobatch.integrations.transformers.attachment import Attachment
 from autobatch.report import Advice, Breakdown, Trial
 
 SEARCH = (
@@ -22,13 +24,20 @@ GUARD = "min_micro_batch_size=1, split=None, on_unfit='raise', memory_limit=None
 GUARD += "micro_batch_size=None, multiple_of=1"
 CALLBACK = (
     "(*, keep_batch_size=False, batch_size=None, batch_arg_name='batch_size', weight=None, split=None, "
-    "min_micro_batch_size=1, on_unfit='raise', lengths=None, exact=False, micro_batch_size=None, **search)"
+    "min_micro_batch_size=1, on_unfit='raise', lengths=None, exact=False, micro_batch_size=None, "
+    "effective_batch_size=None, memory_limit=None, headroom=0.05, start=None, min_batch_size=1, max_batch_size=None, "
+    "multiple_of=1, objective='largest', timing_seconds=30, scan_seconds=10, try_remedies=False, cache=None, "
+    "progress=None, **unknown)"
 )
 SIGNATURES = {
     autobatch: {
         "budget_sampler": "(model, loader, *, lengths=None, shuffle=True, seed=0, headroom=0.1, **search)",
         "checkpoint_activations": "(model, blocks=None)",
         "custom_step": f"(model, *optimizers, {GUARD})",
+        "estimate": "(build, batch, *, memory_limit, step=None, loss_fn=None, "
+        "optimizer=<class 'torch.optim.adamw.AdamW'>, "
+        "world_size=1, sharded=False, mode='train', headroom=0.05, min_batch_size=1, max_batch_size=None, "
+        "multiple_of=1, accumulation_steps=1)",
         "explain": "(model, error)",
         "find_batch_size": SEARCH,
         "infer_step": f"(model, *, {GUARD}, weight=None, join=None, pad_value=None)",
@@ -44,6 +53,12 @@ SIGNATURES = {
         "Fault": "(fired=0)",
         "inject_oom": "(module, *, phase='forward', above=None, after=0, times=None)",
         "memory_limit": "(limit)",
+    },
+    autobatch.transformers: {
+        "attach": "(trainer, *, find_batch_size=False, exact=False, weight=None, micro_batch_size=None, "
+        "min_micro_batch_size=1, multiple_of=1, memory_limit=None, effective_batch_size=None, headroom=0.05, "
+        "min_batch_size=1, max_batch_size=None, objective='largest', timing_seconds=30, lengths=None, "
+        "scan_seconds=10, cache=None, progress=None)"
     },
     autobatch.lightning: {"AutoBatch": CALLBACK},
     autobatch.pytorch_lightning: {"AutoBatch": CALLBACK},
@@ -80,7 +95,8 @@ def test_attributes_of_results():
     expected = [
         (autobatch.Report, "batch_size limited_by trials limit_bytes total_bytes missing_bytes headroom device"),
         (autobatch.Report, "tightest_rank breakdown activations_by_module samples_per_second remedies advice notes"),
-        (autobatch.Report, "largest_passed peak_bytes forecast plot"),
+        (autobatch.Report, "largest_passed peak_bytes forecast plot accumulation_steps is_estimate"),
+        (Attachment, "batch_size report stats detach"),
         (Trial, "batch_size fits peak_bytes seconds is_probe error"),
         (Breakdown, "parameters_bytes gradients_bytes optimizer_bytes activations_bytes gathered_bytes"),
         (Breakdown, "unused_reserved_bytes other_bytes other_processes_bytes"),

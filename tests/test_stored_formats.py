@@ -15,6 +15,7 @@ from autobatch.search.cache import Cache
 from autobatch.testing import inject_oom
 
 STORED = Path(__file__).parent / "stored"
+LATER_FIELDS = {"accumulation_steps": 1, "is_estimate": False}  # of a report, since version 2
 
 
 def stored(name):
@@ -34,7 +35,7 @@ def migrated(state):
 
 def test_a_report():
     report = autobatch.Report.model_validate_json((STORED / "report-1.json").read_text())
-    assert json.loads(report.model_dump_json()) == stored("report-1.json")
+    assert json.loads(report.model_dump_json()) == stored("report-1.json") | LATER_FIELDS
     assert report.forecast(report.limit_bytes) == report.batch_size == 1241
     assert "expandable_segments" in str(report)
 

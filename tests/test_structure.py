@@ -23,6 +23,7 @@ LAYERS = [
     "transformers",
     "testing",
     "__init__",
+    "__main__",
 ]
 FILES_FOR_PRIVATE_NAMES = {
     "torch_internals",

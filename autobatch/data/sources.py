@@ -45,6 +45,7 @@ class Source(ABC):
     count: int
     is_count_known = True
     prefetched_batches = 0
+    has_short_last_batch = False  # whether the samples that are left over make one
     # Whether the scan used up data that a second pass does not give again.
     was_consumed = False
 
@@ -85,6 +86,9 @@ def source_of(loader: Any, options: ScanOptions) -> Source:
         raise InvalidArgumentError("The loader is empty, so there is no batch to try. Check its data set and sampler.")
     if source.was_consumed:
         logger.warning("The search read %d samples, and the data cannot be read again. Make it anew.", source.count)
+    source.has_short_last_batch = (
+        is_collated and source.is_count_known and not getattr(loader.batch_sampler, "drop_last", True)
+    )
     if is_loader and loader.num_workers:
         source.prefetched_batches = loader.num_workers * loader.prefetch_factor
     return source

@@ -58,10 +58,9 @@ class Guard:
         min_rows = partial(_min_rows, settings, self._saver)
         self._splitter = Splitter(split, min_rows, settings.multiple_of, settings.micro_batch_size)
         self._planner = Planner(step, settings, self._saver, policy, is_split_given=split is not None)
-        is_capped = settings.memory_limit is not None and self._memory.device.type != "cpu"
-        self._cap_bytes = (
-            settings.memory_limit.in_bytes(self._memory.total_bytes()) if settings.memory_limit and is_capped else None
-        )
+        self._cap_bytes = self._memory.limit_bytes() if self._memory.spills else None
+        if settings.memory_limit is not None and self._memory.device.type != "cpu":
+            self._cap_bytes = settings.memory_limit.in_bytes(self._memory.total_bytes())
         self._is_first, self._warnings = True, messages.Warnings(step, is_users_word=self._planner.is_users_word)
 
     def run(self, data: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import os
 from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import Any
@@ -34,6 +35,21 @@ class AcceleratorMemory(DeviceMemory):
 
     def in_use_bytes(self) -> int | None:
         return self._ask("memory_allocated", self.device) or self._ask("current_allocated_memory") or None
+
+    @contextmanager
+    def capped(self, budget_bytes: int | None) -> Iterator[None]:
+        if budget_bytes is None or not (total := self.total_bytes()):
+            yield
+            return
+        is_mps = self.device.type == "mps"  # which has one device, and no way to read its fraction
+        device = () if is_mps else (self.device,)
+        default = float(os.environ.get("PYTORCH_MPS_HIGH_WATERMARK_RATIO", 1.7)) if is_mps else 1.0
+        fraction = self._ask("get_per_process_memory_fraction", *device) or default
+        try:
+            self._ask("set_per_process_memory_fraction", min(budget_bytes / total, fraction or 1.0), *device)
+            yield
+        finally:
+            self._ask("set_per_process_memory_fraction", fraction, *device)
 
     @contextmanager
     def measure(self, *, trace: bool = False) -> Iterator[Usage]:

@@ -3,6 +3,8 @@
 from __future__ import annotations
 
 import weakref
+from collections.abc import Iterator
+from contextlib import contextmanager
 from typing import Any
 
 import torch
@@ -19,7 +21,7 @@ class StorageCounter:
         self.device = device
         self.trace = trace
         self.held_bytes = 0
-        self.opaque = False  # while set, operators add to the last entry of the trace
+        self._is_opaque = False
         self._entries: dict[int, tuple[weakref.ref[torch.UntypedStorage], int]] = {}
 
     def watch(self) -> OperatorMode:
@@ -39,6 +41,17 @@ class StorageCounter:
             if (storage := reference()) is not None and storage.nbytes() != nbytes:
                 self.add(storage)
 
+    @contextmanager
+    def as_one_operator(self, name: str) -> Iterator[None]:
+        """For the drawing of a batch, whose operators differ in number from one batch size to the next."""
+        if self.trace is not None:
+            self.trace.operators.append(name)
+        self._is_opaque = True
+        try:
+            yield
+        finally:
+            self._is_opaque = False
+
     def grew(self, nbytes: int) -> None:
         """Called after an operator has allocated."""
 
@@ -51,13 +64,16 @@ class StorageCounter:
     def _storages(self, values: Any) -> list[torch.UntypedStorage]:
         return storages_of(tensors_among(values), self.device)
 
+    def _call(self, operator: Any, args: Any, kwargs: dict[str, Any]) -> Any:
+        return operator(*args, **kwargs)
+
     def _run(self, operator: Any, args: Any, kwargs: dict[str, Any]) -> Any:
         name, inputs = operator.__name__, (args, kwargs)
-        if self.trace is not None and not self.opaque:
+        if self.trace is not None and not self._is_opaque:
             self.trace.operators.append(name)
         # `torch.tensor(...)` allocates first and then shows its result as the input of this operator.
         given = set() if name.startswith("lift_fresh") else {id(storage) for storage in self._storages(inputs)}
-        result = operator(*args, **kwargs)
+        result = self._call(operator, args, kwargs)
         before = self.held_bytes
         for storage in self._storages(result):
             entry = self._entries.get(id(storage))

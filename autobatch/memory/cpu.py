@@ -89,19 +89,9 @@ class CpuMemory(DeviceMemory):
             usage.peak_bytes = usage.tensor_peak_bytes = recorded.peak_bytes()
             usage.trace = recorded if trace else None
 
-    @contextmanager
-    def loading(self) -> Iterator[None]:
-        counter = self._counter
-        if counter is None or counter.trace is None:
-            with torch.autograd.profiler.record_function(profiler.LOADING):
-                yield
-            return
-        counter.trace.operators.append(profiler.LOADING)
-        counter.opaque = True
-        try:
-            yield
-        finally:
-            counter.opaque = False
+    def loading(self) -> AbstractContextManager[object]:
+        mark = self._counter.as_one_operator if self._counter else torch.autograd.profiler.record_function
+        return mark(profiler.LOADING)
 
     def labelled(self, owner: str) -> AbstractContextManager[object]:
         return nullcontext() if self._counter else torch.autograd.profiler.record_function(profiler.OWNER + owner)

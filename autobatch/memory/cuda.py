@@ -2,7 +2,9 @@
 
 from __future__ import annotations
 
+import platform
 import socket
+import sys
 from bisect import bisect_right
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager, nullcontext
@@ -39,12 +41,19 @@ class CudaMemory(DeviceMemory):
     def _allocations(self) -> int:
         return int(self._stats()["allocation"]["all"]["allocated"])
 
+    def _fraction(self) -> float:
+        return min(torch.cuda.get_per_process_memory_fraction(self.device), 1.0)  # cudaMallocAsync's starts out huge
+
+    @property
+    def spills(self) -> bool:
+        return sys.platform == "win32" or "microsoft" in platform.release().lower()
+
     def total_bytes(self) -> int:
         return torch.cuda.mem_get_info(self.device)[1]
 
     def limit_bytes(self) -> int:
         free, total = torch.cuda.mem_get_info(self.device)
-        allowed = int(torch.cuda.get_per_process_memory_fraction(self.device) * total)
+        allowed = int(self._fraction() * total)
         return min(free + torch.cuda.memory_reserved(self.device), allowed)
 
     def in_use_bytes(self) -> int:
@@ -60,7 +69,7 @@ class CudaMemory(DeviceMemory):
         if budget_bytes is None:
             yield
             return
-        fraction = torch.cuda.get_per_process_memory_fraction(self.device)
+        fraction = self._fraction()
         total = torch.cuda.get_device_properties(self.device).total_memory
         try:
             torch.cuda.set_per_process_memory_fraction(min(fraction, budget_bytes / total), self.device)
@@ -167,7 +176,8 @@ class CudaMemory(DeviceMemory):
 
     def rewind(self) -> None:
         # cuBLAS keeps the workspaces that a trial made. A captured graph may point into one, and then they must stay.
-        if self._start_bytes is not None and self.in_use_bytes() > self._start_bytes:
+        is_native = torch.cuda.get_allocator_backend() == "native"
+        if is_native and self._start_bytes is not None and self.in_use_bytes() > self._start_bytes:
             pools = {tuple(segment["segment_pool_id"]) for segment in torch.cuda.memory_snapshot()}
             if pools <= {(0, 0)}:
                 cuda_internals.free_cublas_workspaces()

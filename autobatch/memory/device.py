@@ -4,8 +4,8 @@ from __future__ import annotations
 
 import gc
 from abc import ABC, abstractmethod
-from collections.abc import Iterator, Sequence
-from contextlib import AbstractContextManager, contextmanager, nullcontext
+from collections.abc import Sequence
+from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass
 
 import torch
@@ -35,6 +35,11 @@ class DeviceMemory(ABC):
 
     def __init__(self, device: torch.device) -> None:
         self.device = device
+
+    @property
+    def spills(self) -> bool:
+        """Whether a full device goes on in host memory, slowly, where it would raise. Windows and WSL2 do that."""
+        return False
 
     @abstractmethod
     def total_bytes(self) -> int | None: ...
@@ -68,10 +73,9 @@ class DeviceMemory(ABC):
         """Make allocations past the budget raise, where they would otherwise succeed, spill or kill the process."""
         return nullcontext()
 
-    @contextmanager
-    def loading(self) -> Iterator[None]:
+    def loading(self) -> AbstractContextManager[object]:
         """Mark the drawing of a batch, whose operators differ in number from one batch size to the next."""
-        yield
+        return nullcontext()
 
     def labelled(self, owner: str) -> AbstractContextManager[object]:
         """Put the enclosed operators down to `owner` in a trace."""

@@ -7,6 +7,7 @@ import shutil
 import sys
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
+from itertools import product
 from pathlib import Path
 
 import psutil
@@ -47,25 +48,27 @@ def shared_memory_bytes() -> int | None:
 
 
 def _cgroup_limits() -> Iterator[tuple[int, int]]:
-    """The limit and the unreclaimable use of each control group above this process."""
+    """The limit and the unreclaimable use of each control group above this process. `memory.high` throttles."""
     try:
         memberships = [line.split(":", 2) for line in CGROUP_MEMBERSHIP.read_text().splitlines()]
     except OSError:
         return
+    names: tuple[tuple[str, ...], str, str]
     for _, controllers, path in memberships:
         if not controllers:
-            root, names = CGROUP_ROOT, ("memory.max", "memory.current", "inactive_file")
+            root, names = CGROUP_ROOT, (("memory.max", "memory.high"), "memory.current", "")
         elif "memory" in controllers.split(","):
             root = CGROUP_ROOT / "memory"
-            names = ("memory.limit_in_bytes", "memory.usage_in_bytes", "total_inactive_file")
+            names = (("memory.limit_in_bytes",), "memory.usage_in_bytes", "total_")
         else:
             continue
         group = Path(path.lstrip("/"))
-        for folder in (root / ancestor for ancestor in (group, *group.parents)):
+        limit_names, used_name, prefix = names
+        for folder, limit_name in product((root / ancestor for ancestor in (group, *group.parents)), limit_names):
             with suppress(OSError, ValueError):  # no such group in this container, or a limit of "max"
-                limit, used = (int((folder / name).read_text()) for name in names[:2])
+                limit, used = (int((folder / name).read_text()) for name in (limit_name, used_name))
                 stats = dict(line.split() for line in (folder / "memory.stat").read_text().splitlines())
-                yield limit, used - int(stats.get(names[2], 0))
+                yield limit, used - sum(int(stats.get(f"{prefix}{kind}_file", 0)) for kind in ("active", "inactive"))
 
 
 @contextmanager

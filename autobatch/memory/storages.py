@@ -10,7 +10,14 @@ from itertools import compress
 import torch
 from torch import Tensor, UntypedStorage
 
-from autobatch.torch_internals import has_storage, is_wrapper_subclass, sparse_parts, use_count, without_torch_function
+from autobatch.torch_internals import (
+    has_storage,
+    is_fake,
+    is_wrapper_subclass,
+    sparse_parts,
+    use_count,
+    without_torch_function,
+)
 
 
 def is_leaf(tensor: Tensor) -> bool:
@@ -39,7 +46,7 @@ def dense_parts(tensor: Tensor) -> Iterator[Tensor]:
         yield from (tensor.crow_indices(), tensor.col_indices(), tensor.values())
     elif tensor.layout in (torch.sparse_csc, torch.sparse_bsc):
         yield from (tensor.ccol_indices(), tensor.row_indices(), tensor.values())
-    elif has_storage(tensor) and type(tensor).__torch_dispatch__ is Tensor.__torch_dispatch__:
+    elif has_storage(tensor) and (type(tensor).__torch_dispatch__ is Tensor.__torch_dispatch__ or is_fake(tensor)):
         yield tensor
 
 

@@ -59,6 +59,7 @@ _RULES = {
         "Unable to find a valid cuDNN algorithm|unable to find an engine",
         "CUBLAS_STATUS_NOT_INITIALIZED|CUFFT_INTERNAL_ERROR|CUSOLVER_STATUS_INTERNAL_ERROR",
         "API call failed at .*aoti_runner",
+        r"mha_graph.execute\(.*is_good|Triton Error \[CUDA\]: invalid argument",  # too many rows for one kernel
         "could not (create|execute) a primitive$",  # oneDNN, when its own malloc fails
     ),
     Cause.TOO_SMALL: _any_of("Expected more than 1 value per channel"),

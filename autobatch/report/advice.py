@@ -4,16 +4,23 @@ from __future__ import annotations
 
 import os
 from collections import Counter
+from collections.abc import Iterator
 from dataclasses import dataclass
 
 import torch
 
 from autobatch.distributed.model import WrappedModel, unwrapped
+from autobatch.memory.storages import local_bytes
 from autobatch.report import Advice, Breakdown
-from autobatch.strategies.checkpoint import blocks_of
+from autobatch.strategies.checkpoint import blocks_of, is_checkpointed
 from autobatch.units import format_bytes
 
 _WORTH_SAYING = 0.1  # of the limit
+_MORE_MEMORY = Advice(
+    kind="more_memory",
+    text="Raise memory_limit, lower min_batch_size or headroom, or make the model or its samples smaller.",
+    code="model.to(torch.bfloat16)  # halves a model that is in float32",
+)
 
 
 @dataclass(frozen=True)
@@ -31,12 +38,79 @@ class Evidence:
     ranks_on_device: int = 1
     may_defragment: bool = False
     is_short: bool = True  # whether memory was what limited the size
+    fits: bool = True  # whether any size does
 
 
 def advise(evidence: Evidence) -> list[Advice]:
     rules = (_lone_unit, _idle_gradients, _shared_device, _other_process, _unsharded_activations, _fragmentation)
     # Ranks that share a GPU are worth a word even when memory was not the limit.
-    return list(filter(None, (rule(evidence) for rule in (rules if evidence.is_short else [_shared_device]))))
+    advice = list(filter(None, (rule(evidence) for rule in (rules if evidence.is_short else [_shared_device]))))
+    if evidence.fits or not evidence.is_short:
+        return advice
+    return [*advice, *_savings(evidence, {each.kind for each in advice})] or [_MORE_MEMORY]
+
+
+def _savings(evidence: Evidence, given: set[str]) -> Iterator[Advice]:
+    """For when nothing fits: what is not in use yet and would free a fair part of the memory."""
+    parts, model = evidence.breakdown, evidence.model
+    state, parameters = parts.gradients_bytes + parts.optimizer_bytes, model.parameters()
+    trained = sum(each.numel() for each in parameters if each.requires_grad)
+    is_full_training = trained > sum(each.numel() for each in parameters) / 2
+    has_moments = parts.optimizer_bytes > 1.5 * local_bytes(each for each in parameters if each.requires_grad)
+    may_checkpoint = blocks_of(model.module) and not is_checkpointed(model.module) and parts.gradients_bytes
+    for kind, is_open, saved, text, code in (
+        (
+            "lora",
+            is_full_training,
+            state,
+            "LoRA, or freezing most layers, saves nearly {}.",
+            "peft.get_peft_model(model, peft.LoraConfig())",
+        ),
+        (
+            "shard",
+            not model.is_sharded and parts.gradients_bytes,
+            (parts.parameters_bytes + state) // 2,
+            "FSDP saves {} on each of two GPUs, and more with more.",
+            "fully_shard(block)  # for each block, then for the model",
+        ),
+        (
+            "more_ranks",
+            model.is_sharded,
+            (parts.parameters_bytes + state) // 2,
+            "Twice as many GPUs save {} on each.",
+            "torchrun --nproc-per-node ...",
+        ),
+        (
+            "lighter_optimizer",
+            has_moments,
+            parts.optimizer_bytes,
+            "An optimizer that keeps less state saves up to {}.",
+            "torch.optim.Adafactor(model.parameters())",
+        ),
+        (
+            "offload_optimizer",
+            model.device.type != "cpu" or evidence.total_bytes is None,
+            parts.optimizer_bytes,
+            "Keeping the optimizer's state in host memory saves {}.",
+            "fully_shard(block, offload_policy=CPUOffloadPolicy())",
+        ),
+        (
+            "checkpoint",
+            may_checkpoint and "unsharded_activations" not in given,
+            parts.activations_bytes,
+            "Recomputing activations saves most of {}.",
+            "autobatch.checkpoint_activations(model)",
+        ),
+        (
+            "shorter_samples",
+            True,
+            parts.activations_bytes // 2,
+            "Samples of half the size save about {}.",
+            "tokenizer(texts, truncation=True, max_length=...)  # or smaller images",
+        ),
+    ):
+        if is_open and saved >= _WORTH_SAYING * evidence.limit_bytes:
+            yield Advice(kind=kind, text=text.format(format_bytes(saved)), code=code)
 
 
 def _lone_unit(evidence: Evidence) -> Advice | None:
@@ -94,6 +168,8 @@ def _unsharded_activations(evidence: Evidence) -> Advice | None:
     sharded = parts.parameters_bytes + parts.gradients_bytes + parts.optimizer_bytes
     if not evidence.model.is_sharded or parts.activations_bytes < max(3 * sharded, 0.5 * evidence.limit_bytes):
         return None
+    if is_checkpointed(evidence.model.module):
+        return None
     return Advice(
         kind="unsharded_activations",
         text=f"Activations take {format_bytes(parts.activations_bytes)}, and FSDP does not shard them. More GPUs would "
@@ -110,7 +186,7 @@ def _fragmentation(evidence: Evidence) -> Advice | None:
         kind="fragmentation",
         text=f"{format_bytes(unused)} is reserved but in blocks too small to use. Expandable segments avoid that. So, "
         "mostly, does one torch.cuda.empty_cache() just before the first optimizer.step(), which train_step makes.",
-        code="export PYTORCH_ALLOC_CONF=expandable_segments:True",
+        code="export PYTORCH_CUDA_ALLOC_CONF=expandable_segments:True",
     )
 
 

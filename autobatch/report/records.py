@@ -6,7 +6,7 @@ from typing import Literal
 
 from pydantic import BaseModel
 
-from autobatch.memory.forecast import Curve
+from autobatch.memory.forecast import Curve, Forecast
 
 
 class Trial(BaseModel, frozen=True):
@@ -32,6 +32,24 @@ class Breakdown(BaseModel, frozen=True):
     other_bytes: int = 0
     other_processes_bytes: int = 0
 
+    def completed(
+        self, tensor_peak: int, without_samples: int, unused_reserved: int, other_processes: int
+    ) -> Breakdown:
+        """From the weights and their state, the whole peak. Activations are what the batch adds to a step's peak."""
+        known = {name: getattr(self, f"{name}_bytes") for name in ("parameters", "optimizer", "gradients", "gathered")}
+        without_samples = max(min(without_samples, tensor_peak), sum(known.values()))
+        for name in ("gathered", "gradients"):  # these are not all held at the same moment
+            overlap = min(known[name], max(without_samples - tensor_peak, 0))
+            known[name] -= overlap
+            without_samples -= overlap
+        return Breakdown(
+            **{f"{name}_bytes": nbytes for name, nbytes in known.items()},
+            activations_bytes=max(0, tensor_peak - without_samples),
+            other_bytes=without_samples - sum(known.values()),
+            unused_reserved_bytes=unused_reserved,
+            other_processes_bytes=other_processes,
+        )
+
 
 class Advice(BaseModel, frozen=True):
     """A cause that the figures show, and a line of code to try."""
@@ -47,7 +65,7 @@ class Advice(BaseModel, frozen=True):
 class ReportFields(BaseModel, frozen=True):
     """The data of a `Report`, from which its text and its plot are made."""
 
-    format_version: Literal[1] = 1
+    format_version: Literal[1, 2] = 2  # version 1 lacks the last two fields
     batch_size: int
     limited_by: str
     trials: list[Trial] = []
@@ -74,6 +92,8 @@ class ReportFields(BaseModel, frozen=True):
 
     @property
     def peak_bytes(self) -> int | None:
-        """The peak measured at `batch_size`."""
+        """The peak measured at `batch_size`, or that is forecast for it in an estimate."""
+        if self.is_estimate and self.batch_size:
+            return int(Forecast(self.curves).peak_bytes(self.batch_size)) - self.breakdown.other_processes_bytes
         at_size = [trial.peak_bytes for trial in self.trials if trial.fits and trial.batch_size == self.batch_size]
         return at_size[-1] if at_size else None

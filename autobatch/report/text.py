@@ -37,15 +37,22 @@ def describe(report: ReportFields) -> str:
     answer = (
         f"Batch size {report.batch_size}" if report.batch_size else "Nothing fits" if report.trials else "Out of memory"
     )
+    if report.is_estimate:
+        answer = f"Estimate: {f'batch size {report.batch_size}' if report.batch_size else 'nothing fits'}"
     sections = [
         [
             f"{answer} on {report.device}, limited by {_LIMITS.get(report.limited_by, report.limited_by)}",
             f"Limit {format_bytes(report.limit_bytes)}, less {report.headroom:.0%} headroom"
-            + (f"; at least {format_bytes(report.missing_bytes)} is missing" if report.missing_bytes else "")
+            + (
+                f"; {'about' if report.curves else 'at least'} {format_bytes(report.missing_bytes)} is missing"
+                if report.missing_bytes
+                else ""
+            )
+            + (f"; {report.accumulation_steps} accumulation steps" if report.accumulation_steps > 1 else "")
             + ("" if report.tightest_rank is None else f"; the tightest rank is {report.tightest_rank}"),
         ],
         _trial_table(report.trials),
-        _breakdown_table(report.breakdown, report.batch_size),
+        _breakdown_table(report.breakdown, report.batch_size, report.is_estimate),
         _listing("Most activations", {name: format_bytes(held) for name, held in report.activations_by_module.items()}),
         _listing(
             "Samples a second", {f"at {size}": f"{rate:,.1f}" for size, rate in report.samples_per_second.items()}
@@ -77,7 +84,7 @@ def _trial_table(trials: list[Trial]) -> list[str]:
     return lines
 
 
-def _breakdown_table(breakdown: Breakdown, batch_size: int) -> list[str]:
+def _breakdown_table(breakdown: Breakdown, batch_size: int, is_estimate: bool) -> list[str]:
     parts = {label: getattr(breakdown, name) for name, label in _PARTS.items() if getattr(breakdown, name)}
     total = sum(parts.values())
     lines = []
@@ -87,5 +94,6 @@ def _breakdown_table(breakdown: Breakdown, batch_size: int) -> list[str]:
     if lines:
         lines.append(f"  {'total':<21}{format_bytes(total):>12}")
     if breakdown.other_processes_bytes:
-        lines.append(f"  {'other processes':<21}{format_bytes(breakdown.other_processes_bytes):>12}  (with the driver)")
+        label, remark = ("CUDA itself", "") if is_estimate else ("other processes", "  (with the driver)")
+        lines.append(f"  {label:<21}{format_bytes(breakdown.other_processes_bytes):>12}{remark}")
     return lines

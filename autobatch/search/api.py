@@ -2,10 +2,9 @@
 
 from __future__ import annotations
 
-import inspect
 import os
 from collections.abc import Callable, Iterable, Sequence
-from typing import Any, Literal, ParamSpec
+from typing import Any, Literal
 
 from torch import nn
 from torch.optim import Optimizer
@@ -18,8 +17,6 @@ from autobatch.settings import SearchSettings
 from autobatch.state.optimizers import as_optimizers
 from autobatch.step.inferred import LossFunction
 from autobatch.step.undecorated import UndecoratedStep
-
-Arguments = ParamSpec("Arguments")
 
 
 def tune(
@@ -91,14 +88,30 @@ def tune(
     return search(whole_step, loader, settings, None if lengths is None else checked_lengths(lengths))
 
 
-def _size_only(full: Callable[Arguments, Report]) -> Callable[Arguments, int]:
-    def find_batch_size(*args: Arguments.args, **kwargs: Arguments.kwargs) -> int:
-        """The largest batch size that fits. It takes the arguments of `tune`, which also gives the evidence."""
-        return full(*args, **kwargs).batch_size
-
-    find_batch_size.__qualname__ = find_batch_size.__name__
-    vars(find_batch_size)["__signature__"] = inspect.signature(full).replace(return_annotation="int")
-    return find_batch_size
-
-
-find_batch_size = _size_only(tune)
+def find_batch_size(
+    model: nn.Module,
+    loader: Iterable[Any],
+    *,
+    step: Callable[[Any], Any] | None = None,
+    loss_fn: LossFunction | None = None,
+    optimizer: Optimizer | Iterable[Optimizer] | None = None,
+    mode: Literal["train", "eval"] = "train",
+    memory_limit: float | str | None = None,
+    headroom: float = 0.05,
+    start: int | None = None,
+    min_batch_size: int = 1,
+    max_batch_size: int | None = None,
+    multiple_of: int = 1,
+    objective: Literal["largest", "fastest"] = "largest",
+    timing_seconds: float = 30,
+    lengths: Sequence[int] | None = None,
+    scan_seconds: float = 10,
+    try_remedies: bool = False,
+    cache: str | os.PathLike[str] | None = None,
+    progress: bool | None = None,
+    local: bool = False,
+    accumulation_steps: int = 1,
+    effective_batch_size: int | None = None,
+) -> int:
+    """The largest batch size that fits. The arguments are those of `tune`, which also gives the evidence."""
+    return tune(**locals()).batch_size

@@ -20,7 +20,7 @@ from autobatch.settings import SearchSettings
 from autobatch.state.optimizers import plain_optimizer
 
 logger = logging.getLogger("autobatch")
-_START = b'{"format_version":1,'
+_START = '{"format_version":1,'
 _UNKEYED_SETTINGS = {"cache", "progress", "scan_seconds", "timing_seconds", "local"}
 # Left out while they have their defaults, so that the keys of 0.1.0 still match.
 _LATER = {("accumulation_steps", 1), ("effective_batch_size", None)}
@@ -37,7 +37,7 @@ class Cache:
     """One key's entry in the file. Any trouble with the file is a warning, since a search can always be run."""
 
     def __init__(self, path: Path, key: str) -> None:
-        self._path, self._key = path, key
+        self._path, self._key = path.resolve(), key  # or writing would replace a symbolic link
         self._is_writable = True
 
     def read(self) -> Report | None:
@@ -58,7 +58,7 @@ class Cache:
 
     def _reports(self, *, warns: bool) -> dict[str, Report]:
         try:
-            content = self._path.read_bytes()
+            content = self._path.read_text(encoding="utf-8-sig")
             if _is_someone_elses(content):
                 self._is_writable = False
                 raise ValueError("it is a newer release's cache or some other file, and is left as it is")
@@ -66,16 +66,17 @@ class Cache:
         except FileNotFoundError:
             return {}
         except (OSError, ValueError) as error:
+            self._is_writable &= not isinstance(error, UnicodeError)  # a cache is text
             if warns:
                 problem = error.errors()[0]["msg"] if isinstance(error, ValidationError) else error
                 logger.warning("The cache at %s cannot be read, so the search starts afresh: %s.", self._path, problem)
             return {}
 
 
-def _is_someone_elses(content: bytes) -> bool:
+def _is_someone_elses(content: str) -> bool:
     """A damaged cache is empty, zeroed, or starts as ours do. A mistyped path must not cost the user a file."""
-    start = b"".join(content[:64].split())
-    return bool(start.strip(b"\0")) and not (start.startswith(_START) or _START.startswith(start))
+    start = "".join(content[:64].split())
+    return bool(start.strip("\0")) and not (start.startswith(_START) or _START.startswith(start))
 
 
 def key_of(runner: TrialRunner, settings: SearchSettings, world_size: int) -> str:

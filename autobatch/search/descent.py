@@ -2,13 +2,16 @@
 
 from __future__ import annotations
 
+from contextlib import suppress
 from dataclasses import dataclass, replace
 
 from autobatch.distributed.coordinator import Coordinator
+from autobatch.distributed.substitutes import NeedsOtherRanks
 from autobatch.memory import host
 from autobatch.memory.forecast import Curve, Forecast
 from autobatch.recovery.oom import Cause
 from autobatch.search.controller import Controller, Outcome, Request
+from autobatch.search.draws import fix_dearest_draw
 from autobatch.search.trial import Measurement, TrialRunner
 from autobatch.settings import SearchSettings
 
@@ -37,6 +40,25 @@ def limit_of(runner: TrialRunner, settings: SearchSettings, wanted_bytes: int | 
     return min((limit for limit in limits if limit is not None), default=None)
 
 
+def descend_on_all_ranks(runner: TrialRunner, settings: SearchSettings, coordinator: Coordinator) -> Answer:
+    """The largest size that fits everywhere. Collective."""
+    if coordinator.world_size == 1:
+        return descend_alone(runner, settings, coordinator)
+    own = None
+    with suppress(NeedsOtherRanks):
+        own = descend_alone(runner, settings, coordinator)
+    if coordinator.all_reduce_max(own is None)[0] or own is None:
+        runner.measurements = []
+        return descend_together(runner, settings, coordinator)
+    return confirm(runner, settings, own, coordinator)
+
+
+def descend_alone(runner: TrialRunner, settings: SearchSettings, coordinator: Coordinator) -> Answer:
+    runner.measurements = []
+    with coordinator.local_collectives():
+        return descend(runner, settings)
+
+
 def descend(runner: TrialRunner, settings: SearchSettings) -> Answer:
     """Find this rank's own answer."""
     memory, ceilings, limit = runner.memory, _ceilings(runner, settings), limit_of(runner, settings)
@@ -44,7 +66,12 @@ def descend(runner: TrialRunner, settings: SearchSettings) -> Answer:
         settings, min(ceilings.values()), limit, fragments=memory.fragments, replay=memory.replay_allocations
     )
     while (measurement := _next_measurement(runner, settings, controller)) is not None:
-        controller.record(_outcome_of(runner.run(measurement), runner, settings, controller.limit_bytes))
+        runner.run(measurement)
+        is_random = not controller.outcomes and runner.before_draw is None and measurement.generators_after is not None
+        if is_random and fix_dearest_draw(runner, measurement):
+            runner.measurements.pop()
+            continue
+        controller.record(_outcome_of(measurement, runner, settings, controller.limit_bytes))
         measurement.usage = replace(measurement.usage, trace=None)
         # Free memory flickers, and once full trials have begun the ceiling must not.
         is_settled = "host_memory" in ceilings and not all(each.request.is_probe for each in controller.outcomes)

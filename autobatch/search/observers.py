@@ -3,8 +3,8 @@
 from __future__ import annotations
 
 import re
-from collections.abc import Iterable, Iterator
-from contextlib import ExitStack, contextmanager, nullcontext
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
 from typing import Any
 
 import torch
@@ -12,7 +12,6 @@ from torch import Tensor, nn
 
 from autobatch.data.structure import tensors_in
 from autobatch.distributed.model import WrappedModel
-from autobatch.memory.device import DeviceMemory
 from autobatch.memory.storages import local_bytes
 from autobatch.step.autograd import leaves_behind, on_backward
 
@@ -21,7 +20,7 @@ _LAYER_NUMBER = re.compile(r"\b\d+(?=\.)")
 
 
 @contextmanager
-def modules_labelled(model: nn.Module, memory: DeviceMemory) -> Iterator[None]:
+def modules_labelled(model: nn.Module, labelled: Callable[[str], Any]) -> Iterator[None]:
     """Put each allocation of a forward pass down to the innermost module running. Repeated blocks share a name."""
     running: list[Any] = []
 
@@ -30,7 +29,7 @@ def modules_labelled(model: nn.Module, memory: DeviceMemory) -> Iterator[None]:
             running.pop().__exit__(None, None, None)
 
     def enter(label: str) -> None:
-        running.append(memory.labelled(label))
+        running.append(labelled(label))
         running[-1].__enter__()
 
     with ExitStack() as hooks:
@@ -41,6 +40,20 @@ def modules_labelled(model: nn.Module, memory: DeviceMemory) -> Iterator[None]:
                 hooks.enter_context(module.register_forward_pre_hook(lambda *_, label=label: enter(label)))
                 hooks.enter_context(module.register_forward_hook(leave, always_call=True))
         yield
+
+
+class OutputSize:
+    """Notes how many bytes the model returns for each sample, which a loop may hold on to during the next step."""
+
+    def __init__(self, model: WrappedModel) -> None:
+        self._model, self.sample_bytes = model, 0.0
+
+    def watching(self, batch_size: int) -> AbstractContextManager[object]:
+        def note(_: nn.Module, args: Any, output: Any) -> None:
+            self.sample_bytes = local_bytes(tensors_in(output)) / batch_size
+
+        module = self._model.module
+        return nullcontext() if isinstance(module, torch.jit.ScriptModule) else module.register_forward_hook(note)
 
 
 class IdleGradients:

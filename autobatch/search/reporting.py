@@ -17,7 +17,7 @@ from autobatch.settings import SearchSettings
 from autobatch.state.optimizers import parameters_of, state_copies, state_of
 from autobatch.units import format_bytes
 
-_MODULES_NAMED = 5
+MODULES_NAMED = 5
 _GARBAGE_WORTH_NOTING = 0.02  # of the limit
 
 
@@ -28,7 +28,7 @@ def build_report(
     memory, model, batch_size = runner.memory, runner.model, answer.batch_size
     shown_size = batch_size or min(each.request.batch_size for each in runner.measurements)
     at_size = [each for each in runner.measurements if each.request.batch_size == shown_size]
-    breakdown = _breakdown(runner, answer, at_size[-1].usage)
+    breakdown = _breakdown(runner, answer, at_size[-1].usage, shown_size)
     held_bytes = int(sum(breakdown.model_dump(exclude={"other_processes_bytes"}).values()))
     optimized = parameters_of(runner.state.optimizers)
     evidence = Evidence(
@@ -41,6 +41,7 @@ def build_report(
         ranks_on_device=ranks_on_device,
         may_defragment=memory.may_defragment(),
         is_short=answer.limited_by in MEMORY_LIMITS or answer.limited_by == "other_rank",
+        fits=bool(batch_size),
     )
     # At least this much is needed: a step that failed may have had more to allocate.
     needed = max(held_bytes - breakdown.unused_reserved_bytes, answer.reached_bytes or 0)
@@ -58,10 +59,16 @@ def build_report(
         device=str(memory.device),
         tightest_rank=answer.tightest_rank,
         breakdown=breakdown,
-        activations_by_module=dict(list(by_module.items())[:_MODULES_NAMED]),
+        activations_by_module=dict(list(by_module.items())[:MODULES_NAMED]),
         samples_per_second=dict(sorted(rates.items())),
         advice=advise(evidence),
-        notes=[*runner.step.notes(), *_data_notes(runner.source), *_compilation_notes(at_size, answer.limit_bytes)],
+        notes=[
+            *runner.step.notes(),
+            *runner.notes,
+            *_data_notes(runner.source),
+            *_output_notes(runner, answer, at_size[-1].usage),
+            *_compilation_notes(at_size, answer.limit_bytes),
+        ],
         curves=_curves(answer.forecast, batch_size, at_size[-1].usage),
     )
 
@@ -77,48 +84,40 @@ def _accumulation_steps(settings: SearchSettings, samples: int) -> int:
 def nothing_fits(report: Report) -> NothingFitsError:
     trials = sorted(report.trials, key=lambda trial: (trial.batch_size, trial.fits))
     where = "" if report.tightest_rank is None else f" on rank {report.tightest_rank}"
+    budget = format_bytes(None if report.limit_bytes is None else report.limit_bytes * (1 - report.headroom))
     if report.limited_by == "other_rank":
         finding = f"Not even the smallest batch fits in the memory{where}, whose own error has the figures."
+    elif report.is_estimate:
+        finding = f"Not even the smallest batch would fit in {budget}."
     else:
-        budget = None if report.limit_bytes is None else report.limit_bytes * (1 - report.headroom)
-        errors = list(dict.fromkeys(trial.error for trial in trials if trial.error))[:2]
-        cause = f"Its peak was {format_bytes(trials[0].peak_bytes)}."
-        cause = "It raised: " + "\nA larger size raised: ".join(errors) if trials[0].error else cause
-        finding = f"Not even a batch of {trials[0].batch_size} fits in {format_bytes(budget)}{where}. {cause}"
+        cause = (
+            f"It raised: {trials[0].error}"
+            if trials[0].error
+            else f"Its peak was {format_bytes(trials[0].peak_bytes)}."
+        )
+        finding = f"Not even a batch of {trials[0].batch_size} fits in {budget}{where}. {cause}"
     if report.missing_bytes:
-        finding += f"\nAt least {format_bytes(report.missing_bytes)} more is needed."
-    remedy = "Raise memory_limit, lower min_batch_size or headroom, or make the model or its samples smaller."
-    return NothingFitsError(f"{finding}\n{remedy}\n\n{report}", report)
+        finding += f"\n{'About' if report.curves else 'At least'} {format_bytes(report.missing_bytes)} more is needed."
+    return NothingFitsError(f"{finding}\n\n{report}", report)
 
 
-def _breakdown(runner: TrialRunner, answer: Answer, usage: Usage) -> Breakdown:
-    """The peak in parts. Activations are what the batch adds to the peak of a step with no samples."""
+def _breakdown(runner: TrialRunner, answer: Answer, usage: Usage, batch_size: int) -> Breakdown:
     memory, model, parameters = runner.memory, answer.forecast, runner.model.parameters()
     trained = [parameter for parameter in parameters if parameter.requires_grad and runner.step.is_training]
-    fixed = {
-        "parameters_bytes": bytes_of(parameters, memory.device),
-        "gradients_bytes": local_bytes(trained, memory.device),
-        "optimizer_bytes": _optimizer_bytes(runner, trained),
-        "gathered_bytes": sum(wrapper.gathered_bytes() for wrapper in runner.model.wrappers),
-    }
-    tensor_peak = usage.tensor_peak_bytes or 0
-    without_samples = int(model.peak_bytes(0)) if model else (memory.in_use_bytes() or 0) + fixed["gradients_bytes"]
-    without_samples = max(min(without_samples, tensor_peak), sum(fixed.values()))
-    if not answer.batch_size:  # the step stopped early, so add what else the process holds to what it was going to need
-        known_bytes = bytes_of([*parameters, *state_of(runner.state.optimizers)], memory.device)
-        without_samples = max(without_samples, sum(fixed.values()) + (memory.in_use_bytes() or 0) - known_bytes)
-    elif without_samples > tensor_peak:  # these are not all held at the same moment
-        for name in ("gathered_bytes", "gradients_bytes"):
-            overlap = min(fixed[name], without_samples - tensor_peak)
-            fixed[name] -= overlap
-            without_samples -= overlap
-    return Breakdown(
-        **fixed,
-        activations_bytes=max(0, tensor_peak - without_samples),
-        other_bytes=without_samples - sum(fixed.values()),
-        unused_reserved_bytes=max(0, (usage.peak_bytes or 0) - tensor_peak),
-        other_processes_bytes=memory.other_processes_bytes(),
+    known = Breakdown(
+        parameters_bytes=bytes_of(parameters, memory.device),
+        gradients_bytes=local_bytes(trained, memory.device),
+        optimizer_bytes=_optimizer_bytes(runner, trained),
+        gathered_bytes=sum(wrapper.gathered_bytes() for wrapper in runner.model.wrappers),
     )
+    tensor_peak, in_use = usage.tensor_peak_bytes or 0, memory.in_use_bytes() or 0
+    unused = max(0, (usage.peak_bytes or 0) - tensor_peak)
+    without_samples = int(model.peak_bytes(0)) if model else in_use + known.gradients_bytes
+    if not answer.batch_size:  # the step stopped early, so add what else the process holds to what it was going to need
+        others = in_use - bytes_of([*parameters, *state_of(runner.state.optimizers)], memory.device)
+        without_samples = max(without_samples, sum(known.model_dump().values()) + others)
+        tensor_peak = max(tensor_peak, without_samples, int(model.peak_bytes(batch_size)) if model else 0)
+    return known.completed(tensor_peak, without_samples, unused, memory.other_processes_bytes())
 
 
 def _optimizer_bytes(runner: TrialRunner, trained: list[Tensor]) -> int:
@@ -132,14 +131,31 @@ def _optimizer_bytes(runner: TrialRunner, trained: list[Tensor]) -> int:
     return sum(state_copies(optimizer, group) * local_bytes(group["params"], device) for optimizer, group in groups)
 
 
+def highest_curves(model: Forecast) -> list[Curve]:
+    """The few curves that are ever the highest."""
+    sizes = [0, *(2 ** (power / 4) for power in range(100))]
+    return list(dict.fromkeys(max(model.curves, key=lambda curve: curve.at(size)) for size in sizes))
+
+
 def _curves(model: Forecast | None, batch_size: int, usage: Usage) -> list[Curve]:
-    """The few curves that are ever the highest, scaled to pass through the measured peak."""
+    """Scaled to pass through the measured peak."""
     if model is None:
         return []
-    sizes = [0, *(2 ** (power / 4) for power in range(100))]
-    highest = dict.fromkeys(max(model.curves, key=lambda curve: curve.at(size)) for size in sizes)
     scale = usage.peak_bytes / model.peak_bytes(batch_size) if batch_size and usage.peak_bytes else 1
-    return [Curve().plus(curve, scale) for curve in highest]
+    return [Curve().plus(curve, scale) for curve in highest_curves(model)]
+
+
+def _output_notes(runner: TrialRunner, answer: Answer, usage: Usage) -> list[str]:
+    sample_bytes, limit = runner.output_size.sample_bytes, answer.limit_bytes
+    needed = sample_bytes * answer.batch_size
+    if not runner.step.is_in_users_loop or not (limit and answer.forecast) or (usage.peak_bytes or 0) + needed <= limit:
+        return []
+    curves = [curve.plus(Curve(0, sample_bytes)) for curve in _curves(answer.forecast, answer.batch_size, usage)]
+    return [
+        f"The model's outputs take {format_bytes(needed)}, and no room is left for a second set. If your loop holds "
+        "them during the next step, as `logits, loss = model(x, y)` does, delete them first, or use a batch size of "
+        f"{Forecast(curves).largest_batch_size(usage.peak_bytes or 0)}."
+    ]
 
 
 def _compilation_notes(at_size: list[Measurement], limit_bytes: int | None) -> list[str]:

@@ -25,10 +25,12 @@ from autobatch.errors import InvalidArgumentError
 from autobatch.memory import host
 from autobatch.report import Report
 from autobatch.search.cache import Cache, key_of
+from autobatch.search.constraints import avoid_last_batch_of_one, first_that_passes, largest_divisor
 from autobatch.search.controller import Request
-from autobatch.search.descent import Answer, confirm, descend, descend_together, limit_of, run_together
+from autobatch.search.descent import Answer, descend_alone, descend_on_all_ranks, limit_of, run_together
 from autobatch.search.reporting import build_report, nothing_fits
 from autobatch.search.session import Session, open_session
+from autobatch.search.shortfall import forecast_from_shapes
 from autobatch.search.timing import find_fastest
 from autobatch.search.trial import Measurement, TrialRunner
 from autobatch.settings import SearchSettings
@@ -37,6 +39,7 @@ from autobatch.state.variables import SavedVariables
 from autobatch.step.undecorated import UndecoratedStep
 from autobatch.strategies.offload import offload_activations
 from autobatch.strategies.remedies import can_checkpoint, checkpoint_activations
+from autobatch.torch_internals import is_fake, is_fake_mode_on
 
 logger = logging.getLogger("autobatch")
 _MORE_ROOM = 1.1
@@ -46,6 +49,10 @@ _HOST_SHARE_FOR_OFFLOAD = 0.5
 def search(step: UndecoratedStep, loader: Any, settings: SearchSettings, lengths: Sequence[int] | None) -> Report:
     """Find the batch size, and leave everything as it was. Collective, if there is a process group."""
     model, ranks = step.model, step.model.data_parallel_size()
+    if is_fake_mode_on() or any(map(is_fake, model.parameters())):
+        raise InvalidArgumentError(
+            "Fake tensors take no memory, so a search cannot measure them. Use autobatch.estimate."
+        )
     dividing = settings.sizes_dividing(ranks) if settings.effective_batch_size else []
     step.batches_per_update = min(settings.accumulation_steps, 2)
     variables = None if step.owner is None else SavedVariables(objects_near(step.roots(), is_shallow=True), step.owner)
@@ -70,6 +77,8 @@ def search(step: UndecoratedStep, loader: Any, settings: SearchSettings, lengths
         session.display.finished(report.batch_size)
     if not report.batch_size:
         raise nothing_fits(report)
+    if step.lacks_backward:
+        logger.warning(step.notes()[0])
     logger.info("Batch size %d, limited by %s.", report.batch_size, report.limited_by)
     return report
 
@@ -118,15 +127,25 @@ def _cached_or_searched(
     if settings.cache is not None:
         if coordinator.rank == 0:  # only one rank needs the file, and it decides for all
             cache = Cache(settings.cache, key_of(runner, settings, coordinator.world_size))
-        if (confirmed := _confirm_cached(cache.read() if cache else None, runner, settings, coordinator)) is not None:
+        if (
+            confirmed := _confirm_cached(_allowed(cache, runner, settings, dividing), runner, settings, coordinator)
+        ) is not None:
             return confirmed
-    answer = _divide(runner, settings, coordinator, dividing) if dividing else _descend(runner, settings, coordinator)
+    answer = (
+        largest_divisor(runner, settings, coordinator, dividing)
+        if dividing
+        else descend_on_all_ranks(runner, settings, coordinator)
+    )
     rates: dict[int, float] = {}
     if answer.batch_size and settings.objective == "fastest":
         fastest, rates = find_fastest(runner, settings, answer, coordinator)
         answer = replace(answer, batch_size=fastest, limited_by="speed") if fastest < answer.batch_size else answer
         if dividing and answer.batch_size not in dividing:
-            answer = _first_that_passes(runner, settings, coordinator, answer, dividing)
+            answer = first_that_passes(runner, settings, coordinator, answer, dividing)
+    if answer.batch_size:
+        answer = avoid_last_batch_of_one(runner, settings, coordinator, answer, dividing)
+    elif answer.limited_by != "other_rank" and not (answer.forecast and len(answer.forecast.moves)):
+        answer = replace(answer, forecast=forecast_from_shapes(runner, settings) or answer.forecast)
     report = build_report(runner, settings, answer, rates, coordinator.count_sharing(runner.memory.identity()))
     if settings.try_remedies and runner.step.is_training:
         report = report.model_copy(update={"remedies": _try_remedies(report, runner, settings, coordinator)})
@@ -135,46 +154,30 @@ def _cached_or_searched(
     return report
 
 
-def _divide(runner: TrialRunner, settings: SearchSettings, coordinator: Coordinator, sizes: list[int]) -> Answer:
-    """The largest of these sizes that fits, beside the gradients of earlier batches if it needs any. Collective."""
-    own = (settings.effective_batch_size or 0) // runner.model.data_parallel_size()
-    for batches, largest in zip((1, 2), sizes, strict=False) if sizes[0] == own else [(2, sizes[0])]:
-        runner.step.batches_per_update = batches
-        answer = _descend(runner, settings.model_copy(update={"max_batch_size": largest}), coordinator)
-        if answer.batch_size in (largest, 0):
-            break
-    if answer.limited_by == "max_batch_size" and answer.batch_size != settings.max_batch_size:
-        answer = replace(answer, limited_by="effective_batch_size")
-    return answer if answer.batch_size in sizes else _first_that_passes(runner, settings, coordinator, answer, sizes)
-
-
-def _first_that_passes(
-    runner: TrialRunner, settings: SearchSettings, coordinator: Coordinator, largest: Answer, sizes: list[int]
-) -> Answer:
-    runner.step.batches_per_update = 2
-    for size in (each for each in sizes if each <= largest.batch_size):
-        fits = run_together(runner, settings, largest.limit_bytes, size, coordinator).fits
-        if not coordinator.all_reduce_max(not fits)[0]:
-            return replace(largest, batch_size=size)
-    return replace(largest, batch_size=0)
-
-
-def _descend(runner: TrialRunner, settings: SearchSettings, coordinator: Coordinator) -> Answer:
-    if coordinator.world_size == 1:
-        return _descend_alone(runner, settings, coordinator)
-    own = None
-    with suppress(NeedsOtherRanks):
-        own = _descend_alone(runner, settings, coordinator)
-    if coordinator.all_reduce_max(own is None)[0] or own is None:
-        runner.measurements = []
-        return descend_together(runner, settings, coordinator)
-    return confirm(runner, settings, own, coordinator)
-
-
-def _descend_alone(runner: TrialRunner, settings: SearchSettings, coordinator: Coordinator) -> Answer:
-    runner.measurements = []
-    with coordinator.local_collectives():
-        return descend(runner, settings)
+def _allowed(cache: Cache | None, runner: TrialRunner, settings: SearchSettings, dividing: list[int]) -> Report | None:
+    """The cache's report, unless its size is one that this search could not have given."""
+    if cache is None or (stored := cache.read()) is None:
+        return None
+    source, size = runner.source, stored.batch_size
+    most = min(
+        filter(
+            None,
+            (
+                settings.max_batch_size,
+                settings.start,
+                source.count if source.is_count_known or not settings.max_batch_size else None,
+            ),
+        )
+    )
+    if (
+        size in (dividing or range(settings.smallest_batch_size, most + 1, settings.multiple_of))
+        and stored.accumulation_steps > 0
+    ):
+        return stored
+    logger.warning(
+        "The cache at %s has the size %d, which the keywords do not allow. It is ignored.", settings.cache, size
+    )
+    return None
 
 
 def _confirm_cached(
@@ -206,7 +209,7 @@ def _try_remedies(
     def size_with(remedy: Callable[[], AbstractContextManager[object]], most: int | None) -> int:
         runner.keep_only_graphs_for(0)
         runner.remedy = remedy
-        own = _descend_alone(runner, settings.model_copy(update={"start": None, "max_batch_size": most}), coordinator)
+        own = descend_alone(runner, settings.model_copy(update={"start": None, "max_batch_size": most}), coordinator)
         runner.keep_only_graphs_for(0)
         return -coordinator.all_reduce_max(-own.batch_size)[0]
 

@@ -7,6 +7,7 @@ import time
 from collections.abc import Callable
 from contextlib import AbstractContextManager, ExitStack, nullcontext
 from dataclasses import dataclass, field
+from functools import partial
 from typing import Any
 
 import torch
@@ -15,23 +16,26 @@ from autobatch.data.micro_batches import Batch
 from autobatch.data.sources import Source
 from autobatch.data.structure import tensors_in
 from autobatch.distributed.coordinator import ALONE, Coordinator
-from autobatch.errors import UpdateInterruptedError
+from autobatch.errors import AutobatchError, UpdateInterruptedError
 from autobatch.memory.device import MOST_STEPS, Usage
 from autobatch.memory.storages import bytes_of, clear_gradients, local_bytes
+from autobatch.patching import patched
 from autobatch.recovery.attempt import run_attempt
 from autobatch.recovery.compilation import CompilationWatch, garbage_collection_paused, uncompiled
 from autobatch.recovery.failure import Failure
 from autobatch.recovery.oom import Cause, cause_of, is_oom
 from autobatch.report import Trial
 from autobatch.search.controller import Request
-from autobatch.search.observers import IdleGradients, modules_labelled
+from autobatch.search.observers import IdleGradients, OutputSize, modules_labelled
 from autobatch.search.session import Session
-from autobatch.state.optimizers import state_of
+from autobatch.state.optimizers import plain_optimizer, state_of
+from autobatch.state.rng import Restore
 from autobatch.step.base import TrialRun, current_trial
 from autobatch.step.undecorated import UndecoratedStep
 from autobatch.units import format_bytes
 
 logger = logging.getLogger("autobatch")
+_DRAWING = {f"aten::{name}" for name in ("rand", "randint", "randperm", "multinomial", "uniform_", "random_")}
 
 
 @dataclass
@@ -51,6 +55,7 @@ class Measurement:
     seconds: float = 0.0
     step_seconds: list[float] = field(default_factory=list)
     allocator_retries: int = 0
+    generators_after: Restore | None = None  # of a probe that drew random numbers which may decide a shape
 
     @property
     def fits(self) -> bool:
@@ -73,8 +78,10 @@ class TrialRunner:
         self.measurements: list[Measurement] = []
         self.remedy: Callable[[], AbstractContextManager[object]] = nullcontext
         self.idle_gradients = IdleGradients(step.model)
+        self.output_size, self.notes = OutputSize(step.model), list[str]()
+        self.before_draw: Restore | None = None  # sets the random generators
         self.optimizer_bytes: int | None = None
-        self.sample_bytes = 0.0
+        self.sample_bytes, self.uses_batch_statistics = 0.0, False
         self._compiled_sizes: set[int] = set()
 
     def run(self, measurement: Measurement, coordinator: Coordinator = ALONE) -> Measurement:
@@ -82,7 +89,13 @@ class TrialRunner:
         batch_size, is_probe = measurement.request
         self._session.display.trying(batch_size, len(self.measurements), is_probe=is_probe)
         self.measurements.append(measurement)
-        outcome = run_attempt(lambda: self._measure(measurement, coordinator), self.state, coordinator, self._may_retry)
+        try:
+            work = partial(self._measure, measurement, coordinator)
+            outcome = run_attempt(work, self.state, coordinator, self._may_retry)
+        except Exception as error:
+            if not isinstance(error, AutobatchError):
+                vars(error).setdefault("__notes__", []).append(self.step.what_was_tried())
+            raise
         if isinstance(outcome, Failure):
             measurement.failure = outcome
         else:
@@ -118,12 +131,22 @@ class TrialRunner:
                 stack.enter_context(garbage_collection_paused())
                 stack.enter_context(self.remedy())
                 stack.enter_context(self.memory.capped(measurement.allowed_bytes))
+                # bitsandbytes never frees paged state, and torch does not count it.
+                for paged in [
+                    each for each in map(plain_optimizer, self.state.optimizers) if vars(each).get("is_paged")
+                ]:
+                    stack.enter_context(patched(paged, "is_paged", False))
+                if is_probe:
+                    stack.enter_context(self.output_size.watching(batch_size))
+                    positions = self._random_positions()
                 if is_probe and self.step.is_training:
-                    stack.enter_context(modules_labelled(self.model.module, self.memory))
+                    stack.enter_context(modules_labelled(self.model.module, self.memory.labelled))
                     stack.enter_context(self.idle_gradients.watching())
                 with self.memory.measure(trace=is_probe) as measurement.usage, self.state.copy_on_write.watch():
                     batch = self._run_steps(measurement, coordinator)
                 self._time(measurement, batch)
+                if is_probe and (self.before_draw or positions != self._random_positions() or _draws(measurement)):
+                    measurement.generators_after = self.state.inventory.generators.save()
             if compilation.has_compiled:
                 measurement.garbage_bytes = self.memory.release()
         finally:
@@ -131,6 +154,11 @@ class TrialRunner:
             measurement.seconds, measurement.has_compiled = time.perf_counter() - began, compilation.has_compiled
             if compilation.has_compiled:
                 self._compiled_sizes.add(batch_size)
+
+    def _random_positions(self) -> object:
+        """On an accelerator dropout has a generator of its own, so a draw from the CPU's is of another kind."""
+        is_host = self.memory.device.type == "cpu"
+        return self.state.inventory.generators.positions_outside_torch(), is_host or torch.get_rng_state().tolist()
 
     def keep_only_graphs_for(self, batch_size: int) -> None:
         """Graphs of other sizes count against torch's recompile limit, and would make later ones dynamic."""
@@ -143,19 +171,20 @@ class TrialRunner:
         if self.memory.device.type == "cpu" and self.model.wrappers:
             self.model.reset()  # allocates DDP's buckets, which Python cannot see, inside the measurement
         self.step.begin_trial()
+        self.uses_batch_statistics = self.state.inventory.uses_batch_statistics()
         if first_step_size is not None:
             with uncompiled():
-                self._run_step(self._draw(first_step_size))
+                self.run_step(self._draw(first_step_size), first_step_size)
         batch = self._draw(batch_size)
         # The second step runs beside the state that the first made. A forecast can add that up; fragmentation cannot.
         if self.memory.fragments or (not is_probe and first_step_size is None):
-            self._run_step(batch)
+            self.run_step(batch, batch_size)
         # The next step may go differently, until one compiles nothing and leaves the allocator's cache as it found it.
         for _ in range(1 if is_probe else MOST_STEPS - 1):
             allocations, compilation = self.memory.device_allocations(), CompilationWatch()
             batch = self._draw(batch_size)  # while the last is still held, as in a loop
             with compilation:
-                self._run_step(batch)
+                self.run_step(batch, batch_size)
             if not coordinator.check(compilation.has_compiled or self.memory.device_allocations() != allocations)[0]:
                 break
         self.sample_bytes = local_bytes(tensors_in(batch), torch.device("cpu")) / batch_size
@@ -163,7 +192,8 @@ class TrialRunner:
         clear_gradients(self.state.parameters())
         return None if is_probe else batch  # a forecast would take a batch that outlives the step for lasting state
 
-    def _run_step(self, batch: Any) -> None:
+    def run_step(self, batch: Any, batch_size: int) -> None:
+        self.step.batch_size = batch_size
         token = current_trial.set(TrialRun())
         try:
             with torch.set_grad_enabled(self.step.is_training), self._session.signals.interruptible():
@@ -177,11 +207,19 @@ class TrialRunner:
         retries = self.memory.allocator_retries()
         for _ in range(measurement.timed_steps):
             began = time.perf_counter()
-            self._run_step(batch)
+            self.run_step(batch, measurement.request.batch_size)
             self.memory.synchronize()
             measurement.step_seconds.append(time.perf_counter() - began)
         measurement.allocator_retries = self.memory.allocator_retries() - retries
 
     def _draw(self, batch_size: int) -> object:
+        self.step.batch_size = batch_size
         with self.memory.loading(), self._session.signals.interruptible():
+            if self.before_draw is not None:
+                self.before_draw()
             return self.source.draw(batch_size)
+
+
+def _draws(measurement: Measurement) -> bool:
+    """Whether the CPU's trace has a random operator other than noise or dropout."""
+    return measurement.usage.trace is not None and not _DRAWING.isdisjoint(measurement.usage.trace.operators)

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import pickle
 import random
 import sys
 from collections.abc import Callable, Iterable
@@ -24,6 +25,12 @@ class RandomGenerators:
             elif device.type != "cpu" and hasattr(torch.get_device_module(device), "get_rng_state"):
                 owners.append(device)
         self._savers = list(map(_saver_of, owners))
+        self._outside_torch = [each for each in owners if not isinstance(each, torch.Generator | torch.device)]
+
+    def positions_outside_torch(self) -> bytes:
+        """Changes whenever one of Python's or NumPy's generators is drawn from."""
+        owners = [*self._outside_torch, *filter(None, [sys.modules.get("numpy.random")])]
+        return pickle.dumps([_saver_of(owner)().args[-1] for owner in owners])  # type: ignore[attr-defined]
 
     def save(self) -> Restore:
         """A function that brings them back to where they are now, as often as it is called. Allocates no tensor."""

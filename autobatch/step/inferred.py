@@ -27,9 +27,12 @@ class InferredCall:
     ) -> None:
         self._model, self._loss_fn, self._device, self._is_training = model, loss_fn, device, is_training
         self.stand_in: str | None = None
+        self.last_call: str | None = None
 
     def __call__(self, batch: Any) -> Any:
         args, kwargs, target = self._arguments(batch)
+        inputs = [f"batch[{index}]" for index in range(len(args))] if isinstance(batch, list | tuple) else ["batch"]
+        self.last_call = f"model({', '.join([f'{name}=...' for name in kwargs] or inputs)})"
         classes = _classes_needed(target) if self._loss_fn is None else None  # while it is still on the host
         args, kwargs, target = moved_to(self._device, (args, kwargs, target))
         output = self._model(*args, **kwargs)

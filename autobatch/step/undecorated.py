@@ -2,8 +2,9 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
-from contextlib import nullcontext
+import functools
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import contextmanager, nullcontext
 from typing import Any
 
 import torch
@@ -11,8 +12,10 @@ from torch import Tensor
 from torch.optim import Optimizer
 
 from autobatch.data.micro_batches import Batch
+from autobatch.data.structure import tensors_in
 from autobatch.distributed.model import WrappedModel, unwrapped
 from autobatch.errors import InvalidArgumentError
+from autobatch.patching import patched
 from autobatch.state.optimizers import needs_closure
 from autobatch.step.autograd import on_backward
 from autobatch.step.base import Step, current_trial, leave_gradients
@@ -43,6 +46,9 @@ class UndecoratedStep(Step):
         super().__init__(model, step or InferredCall(model.module, loss_fn, model.device, is_training=is_training))
         self.is_training = self.grad_enabled = is_training
         self.optimizers = self._given_optimizers = optimizers if is_training else []
+        self.is_in_users_loop = True  # and not in a trainer's, which is known to drop each step's outputs
+        self.batch_size = 0  # of the trial
+        self._has_differentiated = False
         self.batches_per_update = 1  # 2 stands for any more: the second runs beside the first one's gradients
         self._runs_own_backward = self._assumes_adamw = self.has_default_optimizers = False
 
@@ -58,9 +64,23 @@ class UndecoratedStep(Step):
 
     def forward(self, batch: Batch) -> Any:
         is_known = self._is_inferred or self._runs_own_backward or not self.is_training
-        with nullcontext() if is_known else on_backward(self._note_backward):
+        with nullcontext() if is_known else self._watching_autograd():
             output = self.function(batch.data)
-        return loss_of(output)
+        if (loss := loss_of(output)) is None and not is_known and isinstance(output, Mapping):
+            terms = [each for each in tensors_in(output) if each.requires_grad and each.numel() == 1]
+            return sum(terms[1:], terms[0]) if terms else None
+        return loss
+
+    @contextmanager
+    def _watching_autograd(self) -> Iterator[None]:
+        differentiate = torch.autograd.grad
+
+        def grad(*args: Any, **kwargs: Any) -> Any:
+            self._has_differentiated = True
+            return differentiate(*args, **kwargs)
+
+        with on_backward(self._note_backward), patched(torch.autograd, "grad", functools.wraps(differentiate)(grad)):
+            yield
 
     def loss_of(self, output: Tensor | None) -> Tensor | None:
         has_gradient = output is not None and output.requires_grad
@@ -79,6 +99,7 @@ class UndecoratedStep(Step):
 
     def backward(self, loss: Tensor) -> None:
         try:
+            self._has_differentiated = True
             loss.backward()
         except RuntimeError as error:
             is_second = "backward through the graph a second time" in str(error)
@@ -129,9 +150,29 @@ class UndecoratedStep(Step):
             *(getattr(type(unwrapped(self.model.module)), hook, None) for hook in hooks),
         ]
 
+    @property
+    def lacks_backward(self) -> bool:
+        return self.is_training and self.is_in_users_loop and not (self._has_differentiated or self._runs_own_backward)
+
+    def what_was_tried(self) -> str:
+        """A note for an error that the step has raised."""
+        call = self.function.last_call if isinstance(self.function, InferredCall) else None
+        inferred = (
+            f" It inferred the call {call}. If that is not how to call the model, say how with step=." if call else ""
+        )
+        return (
+            f"autobatch was trying a batch of {self.batch_size} rows.{inferred} If the step needs an even number of "
+            "rows, or more of them, pass multiple_of= or min_batch_size=."
+        )
+
     def notes(self) -> list[str]:
         """What was assumed, for the report."""
         notes = []
+        if self.lacks_backward:
+            notes.append(
+                "The step returned no loss and ran no backward pass, so only its forward pass was measured, and "
+                'training would need more. Return the loss, or pass mode="eval" if this is inference.'
+            )
         if self._assumes_adamw:
             notes.append("No optimizer was given, so room is left for AdamW. Pass optimizer= to measure yours.")
         if isinstance(self.function, InferredCall) and self.function.stand_in:

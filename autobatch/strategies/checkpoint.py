@@ -109,3 +109,13 @@ def blocks_of(module: nn.Module) -> list[nn.Module]:
         if repeated := [block for block, kind in zip(blocks, kinds, strict=True) if kinds.count(kind) > 1]:
             return repeated + [block for each in members if each not in repeated for block in blocks_of(each)]
     return [block for member in members for block in blocks_of(member)]
+
+
+def is_checkpointed(model: nn.Module) -> bool:
+    """Whether the model is seen to use activation checkpointing already: ours, torch's wrapper, or Hugging Face's."""
+    return any(
+        isinstance(vars(module).get("forward"), Recomputed)
+        or type(module).__name__ == "CheckpointWrapper"
+        or any(vars(module).get(f"{name}_checkpointing") is True for name in ("gradient", "activation"))
+        for module in model.modules()
+    )

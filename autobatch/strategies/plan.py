@@ -17,6 +17,7 @@ from autobatch.strategies.checkpoint import can_checkpoint_any, checkpointed
 from autobatch.strategies.chunk import chunked
 from autobatch.strategies.offload import offload_activations
 from autobatch.strategies.recompute import Recompute
+from autobatch.torch_internals import has_cuda_graphs
 
 Strategy = Literal["whole", "accumulate", "chunk", "checkpoint", "offload", "inexact"]
 # Plans of one stage differ only in their size. Every rank runs a batch in the same stage.
@@ -87,7 +88,8 @@ def applied(plan: Plan, batch: Batch, analysis: Analysis, state: SavedState) -> 
     recompute = Recompute(state.changing, checks_weights=not state.model.is_sharded)
     with ExitStack() as stack:
         # Compiled code would not see the changes, or would be compiled again for each.
-        if plan.checkpoints or plan.chunk_size or plan.offloads or analysis.runs_eagerly:
+        is_changed = plan.checkpoints or plan.chunk_size or plan.offloads
+        if is_changed or analysis.runs_eagerly or has_cuda_graphs(state.model.device):
             stack.enter_context(uncompiled())
         if plan.offloads:
             stack.enter_context(offload_activations())

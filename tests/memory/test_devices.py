@@ -1,3 +1,6 @@
+import os
+import subprocess
+import sys
 from types import SimpleNamespace
 from unittest import mock
 
@@ -10,6 +13,7 @@ import autobatch
 from autobatch.memory.accelerator import AcceleratorMemory
 from autobatch.memory.backends import memory_of
 from tests.rigs import card, referee
+from tests.rigs.pool import ROOT, launcher
 from tests.workloads import ON_GPU, SMALL, MiB
 
 
@@ -82,3 +86,38 @@ def test_a_device_with_no_working_figures_gets_the_descent():
 
     report = driven_as(SimpleNamespace(mem_get_info=broken, max_memory_reserved=broken), step)
     assert (report.batch_size, report.limit_bytes) == (77, None)
+
+
+ASYNC_ALLOCATOR = """
+import torch, autobatch
+from tests.rigs import card
+
+card.set_up()
+model = torch.nn.Linear(1024, 1024).cuda()
+loader = torch.utils.data.DataLoader(torch.ones(1, 1024).expand(4096, -1))
+print(torch.cuda.get_allocator_backend(), autobatch.find_batch_size(model, loader, memory_limit="1GiB"))
+print(torch.cuda.get_per_process_memory_fraction() >= 1)
+"""
+
+
+@pytest.mark.slow
+def test_the_cuda_malloc_async_allocator():
+    environment = {**os.environ, "PYTORCH_CUDA_ALLOC_CONF": "backend:cudaMallocAsync"}
+    command = [*launcher("cuda"), sys.executable, "-c", ASYNC_ALLOCATOR]
+    finished = subprocess.run(
+        command, cwd=ROOT, env=environment, capture_output=True, text=True, timeout=100, check=False
+    )
+    assert finished.stdout.split() == ["cudaMallocAsync", "4096", "True"], finished.stderr
+
+
+@pytest.mark.parametrize(("kind", "before"), [("mps", 1.7), ("xpu", 0.9)])
+def test_other_accelerators_are_capped_through_their_memory_fraction(kind, before):
+    fractions = []
+    module = SimpleNamespace(
+        recommended_max_memory=lambda: 1000, set_per_process_memory_fraction=lambda share, *_: fractions.append(share)
+    )
+    if kind == "xpu":
+        module.get_per_process_memory_fraction = lambda _: before
+    with mock.patch.object(torch, kind, module), AcceleratorMemory(torch.device(kind)).capped(250):
+        assert fractions == [0.25]
+    assert fractions == [0.25, before]

@@ -34,9 +34,14 @@ CGROUP_V1 = {
     "memory/memory.usage_in_bytes": 250 * MiB,
     "memory/memory.stat": f"total_inactive_file {50 * MiB}\n",
 }
+THROTTLED = CGROUP_V2 | {
+    "pod/memory.max": 900 * MiB,
+    "pod/memory.high": 300 * MiB,
+    "pod/memory.stat": f"active_file {30 * MiB}\ninactive_file {20 * MiB}\n",
+}
 
 
-@pytest.mark.parametrize("files", [CGROUP_V1, CGROUP_V2])
+@pytest.mark.parametrize("files", [CGROUP_V1, CGROUP_V2, THROTTLED])
 def test_a_containers_limit_counts(files, tmp_path, monkeypatch):
     write(tmp_path, files)
     monkeypatch.setattr(host, "CGROUP_ROOT", tmp_path)

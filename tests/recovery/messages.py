@@ -57,6 +57,8 @@ OUT_OF_MEMORY = [
 ]
 
 MAYBE_MEMORY = [
+    RuntimeError("Expected mha_graph.execute(handle, variant_pack, workspace_ptr.get()).is_good() to be true, but got false."),
+    RuntimeError("Triton Error [CUDA]: invalid argument"),
     RuntimeError("cuDNN error: CUDNN_STATUS_NOT_SUPPORTED. This error may appear if you passed in a non-contiguous input."),
     RuntimeError("Unable to find a valid cuDNN algorithm to run convolution"),
     RuntimeError("FIND was unable to find an engine to execute this computation"),

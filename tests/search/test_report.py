@@ -68,7 +68,7 @@ def test_when_nothing_fits_it_says_how_much_is_missing(is_enforced):
     ):
         autobatch.find_batch_size(work.model, work.loader(), memory_limit=limit, headroom=0)
     report = raised.value.report
-    assert (0.5 if is_enforced else 0.99) * (needed - limit) < report.missing_bytes <= 1.001 * (needed - limit)
+    assert 0.99 * (needed - limit) < report.missing_bytes <= 1.001 * (needed - limit)
     assert "optimizer state" in str(raised.value)
     assert autobatch.explain(work.model, raised.value) is report
 

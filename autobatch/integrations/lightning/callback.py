@@ -3,13 +3,15 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
-from typing import Any, Literal
+from pathlib import Path
+from typing import Any, Literal, NoReturn
 
 from autobatch.data.costliest import checked_lengths
 from autobatch.data.micro_batches import Split, Splitter
 from autobatch.errors import InvalidArgumentError
 from autobatch.integrations.lightning.options import Options, Sizing
 from autobatch.integrations.lightning.run import Run
+from autobatch.integrations.lightning.spawn import send_to_parent
 from autobatch.report import Report
 from autobatch.settings import GuardSettings, SearchSettings
 from autobatch.step.weights import Weight, check_weight
@@ -23,7 +25,9 @@ class AutoBatchHooks:
         batch_size: Use this size instead of searching, or of the one in a checkpoint.
         batch_arg_name: The attribute or hyperparameter to update, where the module or data module has it.
         weight, split, min_micro_batch_size, on_unfit, exact, micro_batch_size: As for `autobatch.train_step`.
-        **search: The keywords of `autobatch.tune` that concern sizes and memory. `lengths` is for training data.
+        effective_batch_size: The samples in one update, over all ranks. `accumulate_grad_batches` is set to give it.
+
+    The other keywords are those of `autobatch.tune`. `lengths` is for the training data.
     """
 
     def __init__(
@@ -39,14 +43,28 @@ class AutoBatchHooks:
         lengths: Sequence[int] | None = None,
         exact: bool = False,
         micro_batch_size: int | None = None,
-        **search: Any,
+        effective_batch_size: int | None = None,
+        memory_limit: int | float | str | None = None,
+        headroom: float = 0.05,
+        start: int | None = None,
+        min_batch_size: int = 1,
+        max_batch_size: int | None = None,
+        multiple_of: int = 1,
+        objective: Literal["largest", "fastest"] = "largest",
+        timing_seconds: float = 30,
+        scan_seconds: float = 10,
+        try_remedies: bool = False,
+        cache: str | Path | None = None,
+        progress: bool | None = None,
+        **unknown: NoReturn,
     ) -> None:
-        sizing = Sizing.among(locals())
+        sizing, settings = Sizing.among(locals()), SearchSettings.among(locals())
         if keep_batch_size and batch_size is not None:
             raise InvalidArgumentError("Pass keep_batch_size=True or batch_size=, not both.")
-        if "mode" in search:
-            raise InvalidArgumentError("AutoBatch takes no mode=: fit trains, and the other stages evaluate.")
-        settings = SearchSettings.checked(**search)
+        if keep_batch_size and effective_batch_size is not None:
+            raise InvalidArgumentError("With keep_batch_size=True, set the Trainer's accumulate_grad_batches yourself.")
+        for name in unknown:
+            raise InvalidArgumentError(f"AutoBatch takes no {name}=. Its keywords are in help(AutoBatch).")
         limit = settings.memory_limit if keep_batch_size or batch_size else None  # no search holds these to it
         guard = GuardSettings.checked(
             min_micro_batch_size=min_micro_batch_size,
@@ -75,6 +93,7 @@ class AutoBatchHooks:
         self._unpatch()
         self._options.restored_batch_size = None
         self._run = Run(self._options, trainer, getattr(stage, "value", stage))
+        send_to_parent(trainer, self._options)
 
     def teardown(self, trainer: Any, pl_module: Any, stage: str) -> None:
         self._unpatch()

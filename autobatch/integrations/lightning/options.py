@@ -5,6 +5,8 @@ from __future__ import annotations
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any, Literal
+from uuid import uuid4
+from weakref import WeakValueDictionary
 
 from pydantic import BaseModel
 
@@ -31,6 +33,9 @@ class _Stored(BaseModel):
     guards: dict[str, dict[str, Any]]
 
 
+options_by_token: WeakValueDictionary[str, Options] = WeakValueDictionary()
+
+
 @dataclass
 class Options:
     """The callback's arguments, with the sizes found and each stage's policy."""
@@ -45,6 +50,12 @@ class Options:
     # By stage, the latest last.
     found: dict[str, tuple[int, Report | None]] = field(default_factory=dict)
     policies: dict[str, MicroBatchPolicy] = field(default_factory=dict)
+    # What the attribute named `batch_arg_name` held before it was given a size. Validation goes on using that.
+    own_attribute: int | None = None
+    token: str = field(default_factory=lambda: uuid4().hex)
+
+    def __post_init__(self) -> None:
+        options_by_token[self.token] = self
 
     @property
     def leading_stage(self) -> str:

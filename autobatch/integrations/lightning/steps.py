@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Callable, Iterable, Mapping
 from typing import Any
 
-from torch import Tensor
+from torch import Tensor, nn
 from torch.optim import LBFGS
 
 from autobatch.data.micro_batches import Batch
@@ -95,3 +95,17 @@ class EvaluationStep(_LightningStep):
 
     def roots(self) -> list[object]:
         return []
+
+
+class TransferStep(Step):
+    """`on_after_batch_transfer`, where augmentations on the device may run out of memory. It needs no other rank."""
+
+    is_training = False
+
+    def __init__(self, trainer: Any, hook: Callable[..., Any]) -> None:
+        super().__init__(WrappedModel(nn.Module()), hook)
+        self.model.device = trainer.strategy.root_device
+        self._holders = [trainer.lightning_module, trainer.datamodule]
+
+    def roots(self) -> list[object]:
+        return self._holders

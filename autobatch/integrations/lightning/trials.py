@@ -13,6 +13,7 @@ from autobatch.data.sources import LoaderGroup
 from autobatch.distributed.model import WrappedModel
 from autobatch.guard.policy import MicroBatchPolicy
 from autobatch.integrations.lightning.internals import STEP_HOOKS, call_strategy_hook, lightning_module_named
+from autobatch.integrations.lightning.loaders import attributes_set
 from autobatch.integrations.lightning.options import Options
 from autobatch.integrations.lightning.steps import TrainingStep
 from autobatch.patching import patched
@@ -26,10 +27,13 @@ _PREFIXES = {"fit": "train", "validate": "validation", "test": "test", "predict"
 class _TrainerStep(UndecoratedStep):
     """All that the Trainer does with one batch, from moving it to the update."""
 
-    def __init__(self, trainer: Any, stage: str, training: TrainingStep | None, loader_index: int | None) -> None:
+    def __init__(
+        self, trainer: Any, stage: str, training: TrainingStep | None, loader_index: int | None, size_name: str
+    ) -> None:
         model = WrappedModel(trainer.strategy.model)
         super().__init__(model, self._step, optimizers=list(trainer.optimizers), is_training=stage == "fit")
         self._trainer, self._stage, self._training, self._loader_index = trainer, stage, training, loader_index
+        self._size_name, self.is_in_users_loop = size_name, False
         self._call_hook = call_strategy_hook(trainer)
         self._call_module_hook = lightning_module_named(trainer, "trainer.call")._call_lightning_module_hook
 
@@ -37,7 +41,10 @@ class _TrainerStep(UndecoratedStep):
         return [*super().roots(), self._trainer.lr_scheduler_configs, self._trainer.precision_plugin]
 
     def run_trial(self, batch: Batch) -> None:
-        self._step(batch.data)
+        if self._training is not None:
+            self._training.accumulates = self.batches_per_update > 1
+        with attributes_set(self._trainer, self._size_name, self.batch_size):
+            self._step(batch.data)
 
     def begin_trial(self) -> None:
         """A step may rely on what the module's earlier hooks set up."""
@@ -84,11 +91,16 @@ def search_stage(trainer: Any, stage: str, options: Options) -> Report | None:
         searches = [(index if len(loaders) > 1 else None, loader) for index, loader in enumerate(loaders)]
     is_guarded = stage == "fit" and trainer.lightning_module.automatic_optimization
     training = TrainingStep(trainer, options, MicroBatchPolicy()) if is_guarded else None
-    settings = options.search.model_copy(update={"mode": "train" if stage == "fit" else "eval"})
+    changes: dict[str, Any] = {} if stage == "fit" else {"mode": "eval", "effective_batch_size": None}
+    if stage == "fit" and options.search.effective_batch_size is None:
+        changes["accumulation_steps"] = trainer.accumulate_grad_batches
+    settings = options.search.model_copy(update=changes)
     lengths = options.lengths if stage == "fit" else None
     with _unobserved(trainer):
         reports = [
-            search(_TrainerStep(trainer, stage, training, index), loader, settings, lengths)
+            search(
+                _TrainerStep(trainer, stage, training, index, options.sizing.batch_arg_name), loader, settings, lengths
+            )
             for index, loader in searches
         ]
     # A loader that fits whole sets no bound on the others. With several ranks, all must choose alike.

@@ -17,7 +17,7 @@ from autobatch.guard.policy import MicroBatchPolicy, Stats
 from autobatch.integrations.transformers.guards import Guards
 from autobatch.integrations.transformers.sizes import Stored, search_with
 from autobatch.integrations.transformers.support import check_supported
-from autobatch.patching import patched
+from autobatch.patching import patched, wrap
 from autobatch.report import Report
 from autobatch.settings import GuardSettings, SearchSettings
 from autobatch.step.update import raise_if_interrupted
@@ -77,9 +77,10 @@ class _Searched(Exception):
 class Attachment:
     """The handle that `attach` returns. Callbacks would not do: they see no batch, and cannot catch an error."""
 
+    report: Report | None = None  # if a search has run
+
     def __init__(self, trainer: Any, guards: Guards, search: SearchSettings | None, lengths: list[int] | None) -> None:
         self._trainer, self._guards, self._search, self._lengths = trainer, guards, search, lengths
-        self.report: Report | None = None
         self._sizes: tuple[int, int] | None = None  # the batch size and accumulation steps, if they were changed
         self._is_updating = False
         self._patches = ExitStack()
@@ -93,9 +94,7 @@ class Attachment:
             (trainer.callback_handler, "on_pre_optimizer_step", functools.partial(self._note_update, True)),
             (trainer.callback_handler, "on_optimizer_step", functools.partial(self._note_update, False)),
         ):
-            original = getattr(owner, name)
-            replacement = functools.update_wrapper(functools.partial(wrapper, original), original)
-            self._patches.enter_context(patched(owner, name, replacement))
+            wrap(self._patches, owner, name, wrapper)
         self._patches.enter_context(patched(trainer, "_autobatch", True))
 
     @property

@@ -55,6 +55,7 @@ class _Update(UndecoratedStep):
         model, optimizers = WrappedModel(trainer.model_wrapped), as_optimizers(trainer.optimizer)
         super().__init__(model, self._update, optimizers=optimizers, is_training=True)
         self.owner = self._trainer = trainer
+        self.is_in_users_loop = False
 
     def roots(self) -> list[object]:
         return [*state_of(self._trainer), *self.optimizers]

@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from autobatch.strategies.analysis.sites import is_wrappers_own
-from autobatch.torch_internals import fake_tensor_mode, name_of_operator, named_arguments, tensors_among
+from autobatch.torch_internals import fake_tensor_mode, is_fake, name_of_operator, named_arguments, tensors_among
 
 # What a random operator gives instead. Dropout keeps everything, and nothing is zero, so that every term counts.
 _FIXED = {"bernoulli": 1, "exponential": 1, "normal": 0.5, "randn": 0.5, "rand": 0.75, "uniform": 0.75, "poisson": 1}
@@ -50,7 +50,7 @@ class SafeRunner:
 
 
 def _makes_fakes(tensor: Tensor) -> bool:
-    return tensor.requires_grad or isinstance(tensor, torch.nn.Parameter) or hasattr(tensor, "fake_mode")
+    return tensor.requires_grad or isinstance(tensor, torch.nn.Parameter) or is_fake(tensor)
 
 
 def _indices_in_range(name: str, given: dict[str, Any]) -> dict[str, Any]:

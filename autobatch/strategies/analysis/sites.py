@@ -44,6 +44,9 @@ def _is_passed_over(module: str) -> bool:
             "autobatch.state",
             "autobatch.distributed",
             "autobatch.integrations.transformers",
+            "autobatch.memory.counter",
+            "autobatch.search.shapes",
+            "autobatch.search.cuda_kernels",
         )
     )
 

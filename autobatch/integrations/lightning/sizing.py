@@ -1,0 +1,150 @@
+"""Finding a stage's batch size, and giving it to all that depends on it."""
+
+from __future__ import annotations
+
+import logging
+from collections.abc import Callable
+from contextlib import ExitStack
+from typing import Any
+
+from autobatch.integrations.lightning.counts import accumulation_for, set_up_with_valid_counts
+from autobatch.integrations.lightning.internals import lightning_module_named
+from autobatch.integrations.lightning.loaders import (
+    attribute_of,
+    attributes_set,
+    drops_samples,
+    resized,
+    set_attributes,
+    size_of,
+)
+from autobatch.integrations.lightning.options import Options
+from autobatch.integrations.lightning.trials import search_stage
+from autobatch.patching import patched, wrap
+from autobatch.report import Report
+from autobatch.state.reachable import objects_near
+from autobatch.state.rng import RandomGenerators, Restore
+
+logger = logging.getLogger("autobatch")
+
+
+class Sizer:
+    """The patches through which one stage gets its size, between wrapping the model and making the schedule."""
+
+    def __init__(self, options: Options, trainer: Any, stage: str, patches: ExitStack) -> None:
+        self._options, self._trainer, self._stage, self._patches = options, trainer, stage, patches
+        self._loop = getattr(trainer, f"{stage}_loop")
+        self.batch_size: int | None = None
+        self.has_size, self._drops_samples = options.sizing.keep_batch_size, False
+        self._own_size: int | None = None  # of the loader as the user made it
+        self._random_states: list[Restore] = []
+        wrap(patches, trainer.strategy, "setup", self._set_up_strategy)
+        wrap(patches, trainer.strategy, "setup_optimizers", self._set_up_optimizers)
+        wrap(patches, trainer._checkpoint_connector, "_restore_modules_and_callbacks", self._restore)
+        wrap(patches, self._loop._data_source, "dataloader", self._loaders)
+        wrap(patches, self._loop, "setup_data", self._set_up_data)
+        if stage == "fit":
+            wrap(patches, self._loop.epoch_loop.val_loop._data_source, "dataloader", self._with_own_size)
+
+    def _set_up_strategy(self, set_up: Callable[[Any], None], trainer: Any) -> None:
+        if not self.has_size and (known := self._options.known_batch_size(self._stage)) is not None:
+            self._use(known)
+        set_up(trainer)
+        if not trainer.strategy.restore_checkpoint_after_setup:
+            self._find_size()
+
+    def _restore(self, restore: Callable[..., None], *args: Any, **kwargs: Any) -> None:
+        """FSDP reads the checkpoint, and so the size, only once the optimizers are made."""
+        restore(*args, **kwargs)
+        trainer = self._trainer
+        if not (trainer.strategy.restore_checkpoint_after_setup and self._find_size()):
+            return
+        if self._stage == "fit":
+            restore(*args, **kwargs)  # into the new optimizers
+        if trainer.enable_autolog_hparams:  # they were logged with the old size
+            lightning_module_named(trainer, "loggers.utilities")._log_hyperparams(trainer)
+
+    def _set_up_optimizers(self, set_up: Callable[[Any], None], trainer: Any) -> None:
+        self._save_random_state([])
+        set_up(trainer)
+
+    def _loaders(self, request: Callable[[], Any]) -> Any:
+        loaders = self._with_own_size(request) if self.batch_size is None else request()
+        self._own_size = self._own_size or self._options.own_attribute or size_of(loaders)
+        if not self.has_size:
+            self._save_random_state(objects_near([loaders]))
+            self._drops_samples = drops_samples(loaders)
+        return loaders if self.batch_size is None else resized(self._trainer, loaders, self.batch_size)
+
+    def _with_own_size(self, request: Callable[[], Any]) -> Any:
+        """For loaders that are not to be resized, the attribute is as the user set it."""
+        with attributes_set(self._trainer, self._options.sizing.batch_arg_name, self._options.own_attribute):
+            return request()
+
+    def _set_up_data(self, set_up: Callable[[], None]) -> None:
+        if self.batch_size is None:
+            set_up()
+        else:
+            growth = self.batch_size / (self._own_size or self.batch_size)
+            set_up_with_valid_counts(set_up, self._trainer, self._stage, growth, self._patches)
+
+    def _save_random_state(self, things: list[object]) -> None:
+        self._random_states.append(RandomGenerators([self._trainer.strategy.root_device], things).save())
+
+    def _find_size(self) -> bool:
+        """Find the size if need be, then set up again all that was made from the old one."""
+        if self.has_size:
+            return False
+        trainer, loop = self._trainer, self._loop
+        batch_size, report = self._options.known_batch_size(self._stage), None
+        if batch_size is None and self._stage == "fit" and trainer.ckpt_path is not None:
+            self._say("The checkpoint holds no batch size, so the loader's is kept, and with it the schedule.")
+            self.has_size = True
+            return False
+        if batch_size is None:
+            self._save_random_state([])
+            loop.setup_data()
+            if self._stage != "fit" and self._drops_samples:
+                self._say("The loader has drop_last=True, so its size is kept: another would leave out other samples.")
+            else:
+                report = search_stage(trainer, self._stage, self._options)
+            batch_size = report.batch_size if report else None
+        if loop._data_fetcher is not None:
+            loop._data_fetcher.teardown()
+        loop._combined_loader = loop._data_fetcher = None
+        while self._random_states:  # back to the earliest, as in a run that was given the size by hand
+            self._random_states.pop()()
+        self.has_size = True
+        if batch_size is not None:
+            self._use(batch_size, report)
+        if self._stage == "fit":
+            trainer.strategy.setup_optimizers(trainer)
+            trainer.strategy.setup_precision_plugin()
+        return True
+
+    def _use(self, batch_size: int, report: Report | None = None) -> None:
+        self.batch_size, self.has_size = batch_size, True
+        self._options.keep(self._stage, batch_size, report)
+        trainer, options, name = self._trainer, self._options, self._options.sizing.batch_arg_name
+        if options.leading_stage == self._stage:
+            options.own_attribute = options.own_attribute or attribute_of(trainer, name)
+            set_attributes(trainer, name, batch_size)
+        if self._stage != "fit":
+            self._say(f"The batch size for {self._stage} is {batch_size}.")
+            return
+        ranks, steps = self._data_parallel_size(), trainer.accumulate_grad_batches
+        if (effective := options.search.effective_batch_size) is not None:
+            self._patches.enter_context(
+                patched(trainer, "accumulate_grad_batches", accumulation_for(effective, batch_size, ranks))
+            )
+        own = self._own_size or options.own_attribute
+        was, was_effective = (f" (was {own})", f" (was {own * steps * ranks})") if isinstance(own, int) else ("", "")
+        effective = batch_size * trainer.accumulate_grad_batches * ranks
+        self._say(f"The batch size is {batch_size}{was}, and the effective batch size {effective}{was_effective}.")
+
+    def _data_parallel_size(self) -> int:
+        return int((getattr(self._trainer.strategy, "distributed_sampler_kwargs", None) or {}).get("num_replicas", 1))
+
+    def _say(self, text: str) -> None:
+        """As a warning, which shows without any set-up of logging."""
+        if self._trainer.is_global_zero:
+            logger.warning(text)

@@ -1,0 +1,107 @@
+"""Making CPU tensors go through the kernels and casts that CUDA would choose, as far as those differ in memory."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import Any
+from unittest import mock
+
+import torch
+from torch import Tensor
+from torch.nn import functional
+from torch.optim import Optimizer
+from torch.overrides import TorchFunctionMode
+
+from autobatch.data.structure import map_leaves
+from autobatch.torch_internals import efficient_attention, flash_attention, inside_backward
+
+_HALF = (torch.float16, torch.bfloat16)
+# CUDA's autocast runs these in float32, and the CPU's does not.
+_FLOAT32 = {"softmax", "log_softmax", "layer_norm", "group_norm", "rms_norm", "norm", "sum", "cumsum"}
+_FLOAT32 |= {"pow", "__pow__", "exp", "log", "rsqrt", "softplus"}
+_BIAS_ALIGNMENT, _LARGEST_FLASH_HEAD = 8, 256
+
+
+@contextmanager
+def as_on_cuda() -> Iterator[None]:
+    """Inside it, "cuda" also means the CPU, so that code which names its device runs as it is."""
+    begin_autocast = torch.autocast.__init__
+
+    def on_cpu(
+        self: torch.autocast, device_type: str, dtype: torch.dtype | None = None, *args: Any, **kwargs: Any
+    ) -> None:
+        begin_autocast(self, "cpu", dtype or (torch.float16 if device_type == "cuda" else None), *args, **kwargs)
+
+    with mock.patch.object(torch.autocast, "__init__", on_cpu), _CudaKernels(), inside_backward(_CudaKernels):
+        yield
+
+
+def update_as_on_cuda(optimizers: list[Optimizer]) -> list[Optimizer]:
+    """There, an optimizer updates all real parameters at once unless it is told otherwise."""
+    for group in (group for optimizer in optimizers for group in optimizer.param_groups):
+        if group.get("foreach", False) is None and not group.get("fused"):
+            group["foreach"] = True
+    return optimizers
+
+
+class _CudaKernels(TorchFunctionMode):
+    """Redirects the functions whose CUDA kernels keep other tensors for backward."""
+
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        kwargs = {name: _on_cpu(value) for name, value in (kwargs or {}).items()}
+        if func is Tensor.cuda:
+            return args[0]
+        if func is Tensor.to:
+            args = tuple(map(_on_cpu, args))
+        if func is functional.scaled_dot_product_attention:
+            return _attention(*args, **kwargs)
+        if func is functional.dropout and kwargs["training"] and 0 < kwargs["p"] < 1 and not kwargs["inplace"]:
+            return torch.native_dropout(args[0], kwargs["p"], True)[0]
+        if not torch.is_autocast_enabled("cpu"):
+            return func(*args, **kwargs)
+        if func is functional.cross_entropy and not (args[1:2] or [kwargs["target"]])[0].is_floating_point():
+            return _cross_entropy(*args, **kwargs)
+        if getattr(func, "__name__", "") in _FLOAT32 and not kwargs.get("dtype"):
+            args, kwargs = map_leaves(lambda x: x.float() if getattr(x, "dtype", None) in _HALF else x, (args, kwargs))
+        return func(*args, **kwargs)
+
+
+def _on_cpu(value: Any) -> Any:
+    return "cpu" if isinstance(value, str | torch.device) and str(value).startswith("cuda") else value
+
+
+def _cross_entropy(scores: Tensor, target: Tensor, **options: Any) -> Tensor:
+    """CUDA's autocast takes the softmax in the scores' own precision, and only then goes to float32."""
+    if options.pop("label_smoothing", 0):
+        return functional.cross_entropy(scores, target, label_smoothing=0.1, **options)
+    return functional.nll_loss(scores.log_softmax(min(1, scores.ndim - 1)).float(), target, **options)
+
+
+def _attention(
+    query: Tensor,
+    key: Tensor,
+    value: Tensor,
+    attn_mask: Tensor | None = None,
+    dropout_p: float = 0.0,
+    is_causal: bool = False,
+    **options: Any,
+) -> Tensor:
+    """Flash attention where CUDA can use it, else the memory-efficient kernel, and else the whole matrix."""
+    if torch.is_autocast_enabled("cpu"):
+        dtype = torch.get_autocast_dtype("cpu")
+        query, key, value = (each.to(dtype) for each in (query, key, value))
+        attn_mask = attn_mask.to(dtype) if attn_mask is not None and attn_mask.is_floating_point() else attn_mask
+    if query.ndim == 4 and attn_mask is None and query.dtype in _HALF and query.shape[-1] <= _LARGEST_FLASH_HEAD:
+        return flash_attention(query, key, value, dropout_p, is_causal)
+    if query.ndim != 4 or query.shape[1] != key.shape[1] or query.dtype == torch.float64:
+        with torch.nn.attention.sdpa_kernel(torch.nn.attention.SDPBackend.MATH):
+            return functional.scaled_dot_product_attention(
+                query, key, value, attn_mask, dropout_p, is_causal, **options
+            )
+    if (bias := attn_mask) is not None:
+        bias = query.new_zeros(bias.shape) if bias.dtype == torch.bool else bias
+        if extra := -bias.shape[-1] % _BIAS_ALIGNMENT:
+            bias = functional.pad(bias, (0, extra))[..., :-extra]
+        bias = bias.expand(*query.shape[:-1], key.shape[-2])
+    return efficient_attention(query, key, value, bias, dropout_p, is_causal)

@@ -1,0 +1,115 @@
+"""Tracing a step's allocations on fake tensors, which have shapes but take no memory."""
+
+from __future__ import annotations
+
+import gc
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import contextmanager, nullcontext
+from typing import Any
+
+import torch
+from torch import Tensor, UntypedStorage, nn
+
+from autobatch.errors import UnsupportedError
+from autobatch.memory import forecast
+from autobatch.memory.counter import StorageCounter
+from autobatch.memory.forecast import Forecast, Trace
+from autobatch.memory.storages import dense_parts
+from autobatch.search.observers import modules_labelled
+from autobatch.strategies.analysis.sites import current_site
+from autobatch.torch_internals import (
+    OperatorMode,
+    is_fake,
+    is_fake_mode_on,
+    own_buffers_of,
+    own_parameters_of,
+    tensors_among,
+)
+
+# Results up to these sizes are really worked out, so that a step can branch on its masks, lengths and random draws.
+_MOST_REAL_FLOATS, _MOST_REAL_INTEGERS = 2**10, 2**25
+_NEEDS_VALUES = ("DataDependentOutputException", "DynamicOutputShapeException")
+
+
+class ShapeTracer(StorageCounter):
+    """Counts what a step would allocate. All that depends on a fake parameter, or is large, stays fake."""
+
+    def __init__(self, fake_mode: Any) -> None:
+        super().__init__(torch.device("cpu"))
+        self._fake_mode = fake_mode
+        self._owner: str | None = None
+
+    def hold(self, tensors: Iterable[Tensor]) -> None:
+        for storage in self._storages(list(tensors)):
+            self.add(storage)
+
+    def forecast(
+        self, model: nn.Module, run: Callable[[int], None], sizes: Iterable[int], reset: Callable[[], None]
+    ) -> Forecast | None:
+        """`run(batch_size)` is one step, from drawing the batch to the update, and `reset()` drops what it left."""
+        traces = {}
+        for size in sizes:
+            reset()
+            gc.collect()
+            self.trace = traces[size] = Trace(self.held_bytes)
+            try:
+                with modules_labelled(model, self.labelled), self.watch():
+                    run(size)
+            finally:
+                self.trace = None
+        return forecast.fit(traces)
+
+    def watch(self) -> OperatorMode:
+        return OperatorMode(self._run, sees_shards=True)
+
+    @contextmanager
+    def labelled(self, owner: str) -> Iterator[None]:
+        outer, self._owner = self._owner, owner
+        try:
+            yield
+        finally:
+            self._owner = outer
+
+    def _storages(self, values: Any) -> list[UntypedStorage]:
+        parts = (part for tensor in tensors_among(values) for part in dense_parts(tensor))
+        return [part.untyped_storage() for part in parts]
+
+    def _call(self, operator: Any, args: Any, kwargs: dict[str, Any]) -> Any:
+        if self.trace is not None and self._owner is not None:
+            self.trace.owners[len(self.trace.operators) - 1] = self._owner
+        has_fakes = any(map(is_fake, tensors_among((args, kwargs))))
+        if not has_fakes and (
+            operator.namespace != "aten" or operator.is_view or operator.__name__.split(".")[0].endswith("_")
+        ):
+            return operator(*args, **kwargs)
+        try:
+            with nullcontext() if is_fake_mode_on() else self._fake_mode:
+                result = operator(*args, **kwargs)
+        except Exception as error:
+            if not has_fakes:
+                return operator(*args, **kwargs)
+            if type(error).__name__ not in _NEEDS_VALUES:
+                raise
+            raise UnsupportedError(
+                f"The step needs the values of a tensor for `{operator.__name__.split('.')[0]}` at {current_site()}, "
+                "and an estimate has only shapes. Give it a step without that line, or measure with autobatch.tune."
+            ) from None
+        return operator(*args, **kwargs) if not has_fakes and all(map(_is_small, tensors_among(result))) else result
+
+
+def _is_small(tensor: Tensor) -> bool:
+    return tensor.numel() <= (_MOST_REAL_FLOATS if tensor.is_floating_point() else _MOST_REAL_INTEGERS)
+
+
+@contextmanager
+def with_fake_weights(modules: Iterable[nn.Module], fake_mode: Any) -> Iterator[None]:
+    """Give these modules fake parameters and buffers for a while."""
+    tables = [table for each in modules for table in (own_parameters_of(each), own_buffers_of(each))]
+    saved = [dict(table) for table in tables]
+    try:
+        for table in tables:
+            table.update({name: fake_mode.from_tensor(each) for name, each in table.items() if each is not None})
+        yield
+    finally:
+        for table, before in zip(tables, saved, strict=True):
+            table.update(before)

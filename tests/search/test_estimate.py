@@ -1,0 +1,130 @@
+"""`estimate` and its command."""
+
+import json
+import random
+import subprocess
+import sys
+
+import pytest
+import torch
+import torch.distributed as dist
+from torch import nn
+from torch.nn import functional as F
+
+import autobatch
+from autobatch.__main__ import main
+from tests.rigs import referee
+from tests.rigs.pool import ROOT
+
+GiB = 2**30
+
+
+def blocks(width=4096, count=8):
+    return nn.Sequential(*(nn.Sequential(nn.Linear(width, width), nn.Tanh()) for _ in range(count)))
+
+
+def estimate(build=blocks, **options):
+    options = {"memory_limit": "8GiB", "step": lambda model, batch: model(batch.cuda()).square().mean(), **options}
+    return autobatch.estimate(build, torch.ones(2, 64, 4096), **options)
+
+
+@pytest.mark.referee
+def test_the_parts_are_right_and_nothing_is_allocated_or_changed():
+    before, reports = (random.getstate(), torch.get_rng_state().tolist(), torch.autocast.__init__), []
+    assert referee.peak_of(lambda: reports.append(estimate())) - referee.live() < 16 * 2**20
+    assert (random.getstate(), torch.get_rng_state().tolist(), torch.autocast.__init__) == before
+    (report,), weights = reports, 8 * 4097 * 4096 * 4
+    assert report.breakdown.parameters_bytes == weights
+    assert report.breakdown.optimizer_bytes == pytest.approx(2 * weights, abs=100)
+    assert (report.is_estimate, report.trials, report.forecast("8GiB")) == (True, [], report.batch_size)
+    assert "nothing was run" in str(report)
+    assert autobatch.Report.model_validate_json(report.model_dump_json()) == report
+
+
+def test_ranks_checkpointing_and_precision_move_the_size():
+    def checkpointed():
+        autobatch.checkpoint_activations(model := nn.Sequential(*(blocks(count=2) for _ in range(4))))
+        return model
+
+    def under_autocast(model, batch):
+        with torch.autocast("cuda"):
+            return model(batch.to("cuda")).square().mean()
+
+    alone, ddp, fsdp = (estimate(**each) for each in ({}, {"world_size": 8}, {"world_size": 8, "sharded": True}))
+    assert ddp.batch_size < alone.batch_size < fsdp.batch_size
+    assert (fsdp.breakdown.parameters_bytes * 8, dist.is_initialized()) == (alone.breakdown.parameters_bytes, False)
+    assert min(estimate(checkpointed).batch_size, estimate(step=under_autocast).batch_size) > 1.1 * alone.batch_size
+    assert estimate(mode="eval").batch_size > 3 * alone.batch_size
+
+
+def test_attention_keeps_no_matrix_of_scores():
+    def attend(model, batch):
+        heads = model(batch).view(len(batch), -1, 1, 8).transpose(1, 2)
+        return F.scaled_dot_product_attention(heads, heads, heads, dropout_p=0.1).mean()
+
+    report = estimate(lambda: nn.Linear(4096, 4096), step=attend)
+    assert report.batch_size > 100  # one matrix of 32,768 tokens would take 4 GiB
+
+
+def test_when_nothing_fits():
+    with pytest.raises(autobatch.NothingFitsError, match=r"(?s)would fit.*FSDP saves") as raised:
+        estimate(memory_limit="2GiB")
+    report = raised.value.report
+    assert (report.is_estimate, report.forecast(int(2 * GiB + 1.1 * report.missing_bytes)) > 0) == (True, True)
+
+
+@pytest.mark.parametrize("use", [lambda x: x * x.mean().item(), lambda x: x[x > 0]])
+def test_a_step_that_needs_values_is_refused_with_its_line(use):
+    with pytest.raises(autobatch.UnsupportedError, match=r"test_estimate\.py, line \d+"):
+        estimate(step=lambda model, batch: use(model(batch)).mean())
+
+
+@pytest.mark.parametrize("options", [{"memory_limit": 0.8}, {"world_size": 0}, {"build": nn.Linear(1, 1)}])
+def test_bad_arguments(options):
+    with pytest.raises(autobatch.InvalidArgumentError, match=next(iter(options))):
+        estimate(**options)
+
+
+@pytest.mark.slow
+@pytest.mark.cuda
+@pytest.mark.spoils_workers
+def test_it_agrees_with_a_gpus_allocator():
+    from benchmarks.estimate import compare
+
+    for name, ranks in (("gpt2", 1), ("llama", 8)):
+        row = compare(name, ranks)
+        assert (row["peak / true"], row["size / true"]) == (pytest.approx(1, abs=0.05), pytest.approx(1, abs=0.1)), row
+
+
+@pytest.fixture
+def folder(tmp_path):
+    sizes = {"hidden_size": 4096, "intermediate_size": 11008, "num_hidden_layers": 2, "num_attention_heads": 32}
+    (tmp_path / "config.json").write_text(json.dumps({"model_type": "llama", **sizes}))
+    return tmp_path
+
+
+@pytest.mark.slow
+def test_the_command(folder, capsys):
+    assert main(["estimate", str(folder), "--memory", "4GiB", "--sequence-length", "64"]) == 1
+    output = capsys.readouterr().out
+    assert all(each in output for each in ("nothing fits", "with checkpointing", "80 GiB", "With --gpus"))
+    assert (
+        main(["estimate", str(folder / "config.json"), "--lora", "--checkpointing", "--dtype", "mixed", "--json"]) == 0
+    )
+    report = autobatch.Report.model_validate_json(capsys.readouterr().out)
+    assert 0 < report.breakdown.optimizer_bytes < report.breakdown.parameters_bytes / 50
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("arguments", [["--memory", "80"], ["--sequence-length", "9999"], ["./no/such/folder"]])
+def test_a_mistake_gets_one_line(arguments, folder, capsys):
+    assert main(["estimate", *[str(folder)] * (len(arguments) - 1), *arguments]) == 2
+    assert capsys.readouterr().err.count("\n") == 1
+
+
+@pytest.mark.parametrize(("arguments", "status"), [(["--help"], 0), (["gpt2", "--gpus", "two"], 2)])
+def test_help_and_wrong_flags_do_not_import_torch(arguments, status):
+    command = [sys.executable, "-X", "importtime", "-m", "autobatch", "estimate", *arguments]
+    finished = subprocess.run(command, cwd=ROOT, capture_output=True, text=True, timeout=60, check=False)
+    assert (finished.returncode, "torch" in finished.stderr) == (status, False)
+    assert len([line for line in finished.stderr.splitlines() if not line.startswith("import time")]) == bool(status)

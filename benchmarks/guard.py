@@ -82,9 +82,15 @@ def decorated(name, model, inner, seconds, pairs, width=256, device="cpu"):
     for _ in range(5):
         step = autobatch.train_step(model, optimizer)(loss)
         step(batch)
+        whole = step.state_dict()
         with inject_oom(inner[1] if os.environ.get("RANK", "0") == "0" else nn.Identity(), phase="backward"):
             recoveries.append(seconds_of(lambda step=step: step(batch)) - statistics.median(times[bare]))
-    return row_for(name, times[bare], times[guarded], f"{statistics.median(recoveries) * 1e3:.0f} ms")
+        step.load_state_dict(whole)  # it keeps its analysis
+        step(batch)
+        with inject_oom(inner[1] if os.environ.get("RANK", "0") == "0" else nn.Identity(), phase="backward"):
+            recoveries.append(seconds_of(lambda step=step: step(batch)) - statistics.median(times[bare]))
+    first, later = (f"{statistics.median(recoveries[start::2]) * 1e3:.0f} ms" for start in (0, 1))
+    return row_for(name, times[bare], times[guarded], f"{first} at first, then {later}")
 
 
 def under_lightning(seconds, pairs):
@@ -137,7 +143,7 @@ def on_two_ranks():
         "FSDP2": nets[2],
     }
     return [
-        decorated(f"{name}, 2 ranks", model, net, 0.1, 400)
+        decorated(f"{name}, 2 ranks", model, net, 0.1, 150)
         for (name, model), net in zip(models.items(), nets, strict=True)
     ]
 
@@ -148,7 +154,9 @@ def main():
     if "RANK" in os.environ:
         rows = on_two_ranks()
     else:
-        rows = [decorated("train_step", net := network(), net, 0.02, 1500), under_lightning(0.02, 1000)]
+        rows = [decorated("train_step", net := network(), net, 0.02, 1000)]
+        net.register_buffer("table", torch.zeros(2**24))
+        rows += [decorated("with a buffer of 64 MiB", net, net, 0.02, 500), under_lightning(0.02, 600)]
     if os.environ.get("RANK", "0") == "0":
         print(hardware())
         print_table(rows)

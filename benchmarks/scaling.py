@@ -3,6 +3,7 @@
 python -m benchmarks.scaling
 """
 
+import resource
 import time
 
 import psutil
@@ -29,6 +30,18 @@ def search_seconds(layers):
     return {"layers": layers, "search": f"{seconds:.2f} s", "its confirming trial": f"{floor:.2f} s"}
 
 
+def many_tensors():
+    model = nn.Sequential(*(nn.Linear(4, 4) for _ in range(2500)))
+    before, began = psutil.Process().memory_info().rss, time.perf_counter()
+    autobatch.tune(model, DataLoader(torch.randn(256, 4)))
+    seconds, peak = time.perf_counter() - began, resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * 1024
+    return {
+        "parameter tensors": 5000,
+        "search": f"{seconds:.1f} s",
+        "host memory": f"{(peak - before) / 2**20:.0f} MiB",
+    }
+
+
 def saved_growth(mebibytes):
     model = nn.Sequential(*(nn.Linear(2048, 2048, bias=False) for _ in range(mebibytes // 16)))
     before = psutil.Process().memory_info().rss
@@ -41,5 +54,6 @@ def saved_growth(mebibytes):
 
 torch.set_num_threads(1)
 print(hardware())
+print_table([many_tensors()])
 print_table([search_seconds(layers) for layers in (4, 40)])
 print_table([saved_growth(mebibytes) for mebibytes in (128, 1280)])

@@ -65,6 +65,7 @@ class Batch:
     kwargs: dict[str, Any] = field(default_factory=dict)
     layout: Layout | None = None  # with neither this nor a `split`, the batch counts as one row
     least_rows: int = 1  # in a micro-batch, for the step to work
+    fitting_rows: int | None = None  # a micro-batch size that is forecast to fit
     is_grouped: bool = False  # whether micro-batches take rows of like length, and lose their padding
     # Run only because other ranks have more micro-batches. It must change nothing.
     is_padding: bool = False
@@ -131,7 +132,7 @@ class Batch:
 
     def halvings(self) -> list[int]:
         """The micro-batch sizes to choose from, falling. They are few, because each may cost a compilation."""
-        unit, start = self.splitter.multiple_of, min(self.splitter.start or self.rows, self.rows)
+        unit, start = self.splitter.multiple_of, min(self.fitting_rows or self.splitter.start or self.rows, self.rows)
         smallest = -(-self.min_rows // unit)
         above = [size * unit for size in halvings(self.rows // unit, smallest) if size * unit >= 2 * start]
         falling = [self.rows, *above, *(size * unit for size in halvings(max(start // unit, smallest), smallest))]

@@ -3,17 +3,19 @@
 from __future__ import annotations
 
 import inspect
+import threading
 import time
 import traceback
 from collections import defaultdict, deque
 from collections.abc import Callable
+from contextlib import suppress
 from typing import Any, NamedTuple
 
 import torch
 import torch.distributed as dist
 from torch import Tensor
 
-from autobatch.distributed.collectives import Collective, flattened, method_for, reduction_for
+from autobatch.distributed.collectives import Collective, backend_for, flattened, method_for, reduction_for
 
 Description = dict[str, Any]
 
@@ -35,6 +37,7 @@ def describe(call: Collective) -> Description:
         "tensors": _shapes(call.tensors),
         "reduction": None if reduction is None else _code_of(reduction),
         "root": call.arguments.get("root_rank"),
+        "is_cpu": all(tensor.is_cpu for tensor in flattened(call.tensors)),
         "splits": splits,
         "is_uneven": any(splits) or (call.name == "alltoall_" and len({t.shape for t in flattened(call.tensors)}) > 1),
     }
@@ -55,18 +58,16 @@ def _code_of(reduction: Any) -> int:
 
 def _shapes(tensors: Any) -> Any:
     if isinstance(tensors, Tensor):
-        kind = "sparse " * tensors.is_sparse + "cpu " * tensors.is_cpu + str(tensors.dtype).removeprefix("torch.")
-        return {"shape": tensors.shape, "kind": kind}
+        return {"shape": tensors.shape, "dtype": str(tensors.dtype).removeprefix("torch."), "sparse": tensors.is_sparse}
     return [_shapes(item) for item in tensors]
 
 
 def _zeros(shapes: Any, device: torch.device) -> Any:
     if isinstance(shapes, list):
         return [_zeros(item, device) for item in shapes]
-    *flags, dtype = shapes["kind"].split()
-    options = {"dtype": getattr(torch, dtype), "device": "cpu" if "cpu" in flags else device}
-    if "sparse" in flags:  # an embedding's gradient, which has one sparse dimension
-        indices = torch.empty(1, 0, dtype=torch.int64, device=options["device"])
+    options = {"dtype": getattr(torch, shapes["dtype"]), "device": device}
+    if shapes["sparse"]:  # an embedding's gradient, which has one sparse dimension
+        indices = torch.empty(1, 0, dtype=torch.int64, device=device)
         return torch.sparse_coo_tensor(indices, torch.empty(0, *shapes["shape"][1:], **options), shapes["shape"])
     return torch.zeros(shapes["shape"], **options)
 
@@ -78,26 +79,43 @@ def catch_up(
     queues: dict[Any, deque[Missing]] = defaultdict(deque)
     for each in missing:
         queues[each.group].append(each)
-    running: dict[Any, Any] = {}
+    running: dict[Any, Callable[[], bool]] = {}
     while (running or any(queues.values())) and not is_lost():
-        running = {group: work for group, work in running.items() if not work.is_completed()}
+        running = {group: is_done for group, is_done in running.items() if not is_done()}
         if not (ready := [queue for group, queue in queues.items() if queue and group not in running]):
             time.sleep(0.0002)
             continue
         _, group, descriptions = min(ready, key=lambda queue: queue[0].position).popleft()
         try:
-            running[group] = issue_placeholder(descriptions, group, device)
+            running[group] = _start(descriptions, group, device)
         except RuntimeError:  # memory is still short
             make_room()
-            running[group] = issue_placeholder(descriptions, group, device)
+            running[group] = _start(descriptions, group, device)
+
+
+def _start(descriptions: dict[int, Description], group: Any, device: torch.device) -> Callable[[], bool]:
+    """Issue a placeholder. Returns a function that says, without blocking, whether it has finished."""
+    work = issue_placeholder(descriptions, group, device)
+    if not next(iter(descriptions.values()))["is_cpu"] and backend_for(group, device.type) == "nccl":
+        return lambda: bool(work.is_completed())
+
+    def wait() -> None:  # some of gloo's works finish only in here
+        with suppress(RuntimeError):  # the result is of no use, and the vote that follows shows a lost rank
+            work.wait()
+
+    (thread := threading.Thread(target=wait, daemon=True)).start()
+    return lambda: not thread.is_alive()
 
 
 def issue_placeholder(descriptions: dict[int, Description], group: Any, device: torch.device) -> Any:
     """Issue a collective like the one described, and return its work. If this raises, nothing was issued."""
     description = next(iter(descriptions.values()))
     name, shapes, splits = description["name"], description["tensors"], description["splits"]
+    device = torch.device("cpu") if description["is_cpu"] else device
     if name == "barrier":
-        return group.barrier()
+        options = dist.BarrierOptions()
+        options.device = device
+        return group.barrier(options)
     if any(each["is_uneven"] for each in descriptions.values()):
         shapes, splits = _own_parts(descriptions, group)
     elif name in ("allgather_", "reduce_scatter_"):  # the parts may differ in size, and this rank has its own

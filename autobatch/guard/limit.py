@@ -45,6 +45,11 @@ class CostLimit(BaseModel):
     def allows(self, cost: float) -> bool:
         return cost <= self._allowed_cost()
 
+    @property
+    def settled_cost(self) -> float | None:
+        """The cost given to `start_from`, for as long as nothing has contradicted it."""
+        return self.passed_cost if self.failed_cost == self.passed_cost * _SETTLED_RATIO else None
+
     def start_from(self, cost: float) -> None:
         """Take this cost to be the limit, until it is time to try more."""
         self.passed_cost, self.failed_cost, self.last_failed_cost = cost, cost * _SETTLED_RATIO, cost * _SETTLED_RATIO

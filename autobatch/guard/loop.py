@@ -92,7 +92,7 @@ class Guard:
                 order, finish_agreeing = planner.agree(progress, part, step.coordinator)
                 if progress.is_unfit and (self._settings.on_unfit == "raise" or self._ranks.joinable):
                     raise messages.nothing_fits(progress, str(self._memory.device), is_exact=self._settings.exact)
-                with closing(self._saver.save(batch)) as state, compilation:
+                with closing(self._saver.save(batch, is_retry=progress.is_retry)) as state, compilation:
                     is_split = order.micro_batches > 1 and order.plan.is_exact and not planner.is_users_word
                     updates = UnknownUpdates(step, state, is_split=is_split)
                     work = partial(self._attempt, progress, part, order, state, updates, compilation)
@@ -162,7 +162,7 @@ class Guard:
         """All that can be undone."""
         step, plan, analysis, result = self.step, order.plan, progress.analysis, _Result()
         if order.needs_reset:
-            roll_back(state)
+            roll_back(state, generation=0)
         if order.is_skipped:
             return result
         if order.micro_batches > 1 and not step.is_atomic:

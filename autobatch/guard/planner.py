@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import logging
+import math
 from collections.abc import Callable
 from dataclasses import dataclass, field
 from functools import partial
@@ -15,6 +16,7 @@ from autobatch.distributed.coordinator import Coordinator
 from autobatch.errors import UnsupportedError
 from autobatch.guard.analyses import Analyses
 from autobatch.guard.policy import MicroBatchPolicy
+from autobatch.guard.room import Room
 from autobatch.guard.saving import StateSaver
 from autobatch.guard.sizing import Forecasts
 from autobatch.recovery.compilation import CompilationWatch
@@ -31,6 +33,7 @@ logger = logging.getLogger("autobatch")
 _MOST_ANALYSES = 3  # for one batch
 _LONGEST_PAUSE = 1024
 _ALL_ROWS = 2**62
+_WORTH_GROWING = 1.25
 
 
 @dataclass
@@ -43,6 +46,7 @@ class Progress:
     refusal: str | None = None  # why gradient accumulation turned out not to be exact for this batch
     split_error: str | None = None  # what the step raised when the batch was split as a last resort
     failed: tuple[int, int] | None = None  # the stage and the rows of the last plan that ran out of memory
+    refused_cost: float | None = None  # of the rows that ran at once, if the allocator has just refused them
     again: Plan | None = None  # the plan to repeat
     is_last_chance: bool = False
     is_unfit: bool = False
@@ -91,6 +95,7 @@ class Planner:
     ) -> None:
         self._step, self._settings, self._saver, self._policy = step, settings, saver, policy
         self.analyses, self._start = Analyses(step, saver), settings.micro_batch_size
+        self._room = Room(step, saver)
         self.is_users_word = step.is_atomic and (step.has_weight or step.join is not None or is_split_given)
         memory, limit = step.model.memory, settings.memory_limit
         is_forecast = limit is not None and memory.device.type == "cpu"
@@ -164,10 +169,13 @@ class Planner:
                 self._recall_analysis(progress)
             return WHOLE
         self._analysis(progress, coordinator)
-        batch, plans = progress.batch, self._plans(progress)
+        batch = progress.batch
         if self._start and batch.rows > 1:
             policy.start_from(batch, self._start)
         self._start = None
+        if self._step.is_atomic and self._may_accumulate(progress) and batch.rows > 2 * batch.min_rows:
+            self._aim_at_what_fits(progress, coordinator)
+        plans = self._plans(progress)
         left = [plan for plan in plans if progress.failed is None or _position(plan, batch) > _after(progress.failed)]
         if self._forecasts is not None and progress.analysis is not None:
             left, was_reset = self._forecasts.fitting(left, batch, progress.analysis, coordinator)
@@ -185,6 +193,26 @@ class Planner:
             _log_change(plan, batch, progress)
         progress.is_unfit, progress.cause = plan is None, None
         return plan or WHOLE
+
+    def _aim_at_what_fits(self, progress: Progress, coordinator: Coordinator) -> None:
+        """After an allocator's error, and when it is time to try more, look at the free memory rather than halve."""
+        batch, room, limit = progress.batch, self._room, self._policy.limits[STAGES[0]]
+        failed_cost, progress.refused_cost, cost = progress.refused_cost, None, None
+        if failed_cost is not None:
+            if not room.is_measured:
+                room.measure(batch, coordinator)
+                progress.needs_reset = True
+            cost = room.after_failure(batch, failed_cost)
+        elif limit.settled_cost and limit.countdown <= 0 and (cost := room.fitting_cost(batch)) is not None:
+            cost = cost if cost > _WORTH_GROWING * limit.settled_cost else limit.settled_cost
+        if cost:
+            limit.start_from(cost)
+        if limit.settled_cost and room.is_measured:
+            unit = batch.splitter.multiple_of
+            most = max(int(limit.settled_cost * batch.rows / batch.cost * (1 + 1e-9)) // unit, 1)
+            batch.fitting_rows = unit * math.ceil(
+                batch.rows // unit / math.ceil(batch.rows // unit / most)
+            )  # as even as can be
 
     def _analysis(self, progress: Progress, coordinator: Coordinator) -> None:
         self._recall_analysis(progress)
@@ -263,6 +291,8 @@ class Planner:
                 self._saver.on_device, progress.again = False, plan
             else:
                 self._record_shortage(progress, plan.stage, rows, cause)
+                if failure.requested_bytes is not None and plan.stage == STAGES[0]:
+                    progress.refused_cost = batch.cost * (1 if rows is None else rows / batch.rows)
 
     def _is_end_of_cheap_plans(self, progress: Progress, plan: Plan) -> bool:
         """Whether the next plan would recompute rows that are already as few as can be, or would be inexact."""

@@ -55,7 +55,7 @@ class StateSaver:
             *(batch.kwargs.values() if batch else ()),
         ]
 
-    def save(self, batch: Batch, *, on_device: bool = True) -> SavedState:
+    def save(self, batch: Batch, *, on_device: bool = True, is_retry: bool = False) -> SavedState:
         def save(on_device: bool) -> SavedState:
             return SavedState(
                 self.inventory(),
@@ -64,6 +64,7 @@ class StateSaver:
                 changing=self._changing_ids,
                 on_device=on_device,
                 copies_gradients=step.is_training or not on_device,
+                suspects_garbage=is_retry,
             )
 
         step, nearby, self._nearby = self._step, self._nearby or objects_near(self._roots(batch), is_shallow=True), []

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import gc
 import weakref
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import AbstractContextManager, contextmanager, nullcontext, suppress
 
 import torch
@@ -31,6 +31,8 @@ class CpuMemory(DeviceMemory):
         self._limit_bytes: int | None = None
         self._granted_bytes = 0
         self._counter: StorageCounter | None = None
+        self._is_tracing = False
+        self._update_bytes: tuple[int, int] | None = None  # what the first traced update kept, and its peak
 
     def total_bytes(self) -> int:
         return host.total_bytes()
@@ -57,19 +59,15 @@ class CpuMemory(DeviceMemory):
 
         The pages are never touched, so this costs one refusal where bisecting would cost several whole steps.
         """
-        start = held = self.in_use_bytes()
-        enough = min(wanted_bytes, self.limit_bytes())
-        reserved = []
-        with suppress(RuntimeError, MemoryError):
-            while held < enough:
-                # What was granted before is taken in a few large steps.
-                nbytes = max(int((held - start) * _RESERVATION_STEP), (self._granted_bytes - held) // 8, 2048)
-                reserved.append(torch.empty(min(nbytes, enough - held), dtype=torch.uint8, device=self.device))
-                held += reserved[-1].nbytes
+        start, enough = self.in_use_bytes(), min(wanted_bytes, self.limit_bytes())
+        held = start + _reservable(enough - start, self._granted_bytes - start, _RESERVATION_STEP)
         if held < enough:
             self._limit_bytes = held
         self._granted_bytes = held
         return self.limit_bytes()
+
+    def free_bytes(self, wanted_bytes: int) -> int:
+        return _reservable(min(wanted_bytes, host.own_share_bytes()), 0, 0.01)
 
     def capped(self, budget_bytes: int | None) -> AbstractContextManager[None]:
         # The system's limit counts more than tensors, so it only protects the host. Trials measure the budget.
@@ -79,6 +77,7 @@ class CpuMemory(DeviceMemory):
     def measure(self, *, trace: bool = False) -> Iterator[Usage]:
         usage, recorded = Usage(), Trace(self.in_use_bytes())
         self._counter = StorageCounter(self.device, recorded) if profiler.is_busy() else None
+        self._is_tracing = trace and self._counter is None
         try:
             with self._counter.watch() if self._counter else profiler.recording(recorded, name_operators=trace):
                 yield usage
@@ -86,6 +85,9 @@ class CpuMemory(DeviceMemory):
             if self._counter:
                 self._counter.trace = None
                 self._counter = None
+            if self._is_tracing and profiler.UPDATE in recorded.operators:
+                self._update_bytes = recorded.summarize(recorded.operators.index(profiler.UPDATE), self._update_bytes)
+            self._is_tracing = False
             usage.peak_bytes = usage.tensor_peak_bytes = recorded.peak_bytes()
             usage.trace = recorded if trace else None
 
@@ -93,12 +95,37 @@ class CpuMemory(DeviceMemory):
         mark = self._counter.as_one_operator if self._counter else torch.autograd.profiler.record_function
         return mark(profiler.LOADING)
 
+    def run_update(self, update: Callable[[], object]) -> None:
+        if not self._is_tracing:
+            update()
+            return
+        try:
+            with torch.autograd.profiler.record_function(profiler.UPDATE):
+                torch.empty(1, device=self.device)  # marks its place among the allocations
+                if self._update_bytes is None:
+                    update()
+        except BaseException:
+            self._is_tracing = False  # half an update must not stand for later ones
+            raise
+
     def labelled(self, owner: str) -> AbstractContextManager[object]:
         return nullcontext() if self._counter else torch.autograd.profiler.record_function(profiler.OWNER + owner)
 
-    def release(self) -> int:
-        gc.collect()
-        host.trim_heap()
+    def release(self, generation: int = 2) -> int:
+        gc.collect(generation)
+        if generation == 2:
+            host.trim_heap()
         if self._storages:
             self._in_use_bytes = sum(nbytes for storage, nbytes in self._storages if storage() is not None)
         return 0
+
+
+def _reservable(wanted_bytes: int, known_bytes: int, precision: float) -> int:
+    """How much of that can be allocated. The `known_bytes` were granted before, and are taken in a few large steps."""
+    reserved, held = [], 0
+    with suppress(RuntimeError, MemoryError):
+        while held < wanted_bytes:
+            nbytes = min(max(int(held * precision), (known_bytes - held) // 8, 2048), wanted_bytes - held)
+            reserved.append(torch.empty(nbytes, dtype=torch.uint8, device="cpu"))
+            held += nbytes
+    return held

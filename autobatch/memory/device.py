@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import gc
 from abc import ABC, abstractmethod
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass
 
@@ -69,6 +69,11 @@ class DeviceMemory(ABC):
         """The limit, after making sure as far as possible that `wanted_bytes` in all can really be had."""
         return self.limit_bytes()
 
+    def free_bytes(self, wanted_bytes: int) -> int | None:
+        """How much more this process can take. Beyond `wanted_bytes`, it need not be exact."""
+        limit, in_use = self.limit_bytes(), self.in_use_bytes()
+        return None if limit is None or in_use is None else limit - in_use
+
     def capped(self, budget_bytes: int | None) -> AbstractContextManager[None]:
         """Make allocations past the budget raise, where they would otherwise succeed, spill or kill the process."""
         return nullcontext()
@@ -76,6 +81,10 @@ class DeviceMemory(ABC):
     def loading(self) -> AbstractContextManager[object]:
         """Mark the drawing of a batch, whose operators differ in number from one batch size to the next."""
         return nullcontext()
+
+    def run_update(self, update: Callable[[], object]) -> None:
+        """Run an optimizer's update whose memory does not depend on the batch. A trace may reuse an earlier one."""
+        update()
 
     def labelled(self, owner: str) -> AbstractContextManager[object]:
         """Put the enclosed operators down to `owner` in a trace."""
@@ -110,10 +119,10 @@ class DeviceMemory(ABC):
     def empty_cache(self) -> None:  # noqa: B027
         """Hand unused memory back to the system."""
 
-    def release(self) -> int:
-        """Free what a failed step left behind. Returns the bytes of tensors freed, as far as the device counts them."""
+    def release(self, generation: int = 2) -> int:
+        """Collect garbage up to this generation, and empty the cache. Returns the bytes freed, if they are counted."""
         before = self.in_use_bytes() or 0
-        gc.collect()
+        gc.collect(generation)
         self.empty_cache()
         return before - (self.in_use_bytes() or 0)
 

@@ -46,6 +46,19 @@ class Trace:
             peak = max(peak, level)
         return peak
 
+    def summarize(self, operator: int, known: tuple[int, int] | None) -> tuple[int, int]:
+        """Replace an operator's allocations by one block that it keeps and one that takes it to its peak.
+
+        Returns those two levels, which are the `known` ones if any are given.
+        """
+        own = [index for index, event in enumerate(self.events) if event.operator == operator]
+        events = self.events[own[0] : own[-1] + 1]
+        levels = list(accumulate(event.nbytes for event in events))
+        kept, peak = known or (max(levels[-1], 0), max(levels))
+        blocks = [Event(operator, -1, kept), Event(operator, -2, peak - kept), Event(operator, -2, kept - peak)]
+        self.events[own[0] : own[-1] + 1] = [block for block in blocks if block.nbytes]
+        return kept, peak
+
 
 class Curve(NamedTuple):
     """Bytes as a polynomial in the batch size."""

@@ -12,7 +12,7 @@ import torch
 from autobatch.memory.forecast import BETWEEN_OPERATORS, Event, Trace
 from autobatch.torch_internals import require
 
-LOADING, OWNER = "autobatch::loading", "autobatch::module:"
+LOADING, UPDATE, OWNER = "autobatch::loading", "autobatch::update", "autobatch::module:"
 _ALLOCATION = "[memory]"
 
 
@@ -79,5 +79,5 @@ def _is_operator(event: Any) -> bool:
     """Annotations, such as the one that DDP puts around a whole forward pass, are too coarse to line traces up."""
     fields = event.extra_fields
     return isinstance(fields, torch._C._profiler._ExtraFields_TorchOp) and (
-        fields.scope != torch._C._profiler.RecordScope.USER_SCOPE or event.name == LOADING
+        fields.scope != torch._C._profiler.RecordScope.USER_SCOPE or event.name in (LOADING, UPDATE)
     )

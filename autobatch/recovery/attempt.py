@@ -40,7 +40,9 @@ def run_attempt(
             failure = Failure.of(error)
             clear_frames(error)
         # Outside the handler, because the error's frames hold the failed step's tensors.
-        coordinator.abort(state.model, lambda: make_room(state.parameters(), state.model.memory))
+        coordinator.abort(
+            state.model, lambda: make_room(state.parameters(), state.model.memory, state.generation_to_collect())
+        )
     except BaseException as error:
         try:
             coordinator.abandon(error, state.model)
@@ -52,11 +54,11 @@ def run_attempt(
     return failure
 
 
-def roll_back(state: SavedState) -> None:
+def roll_back(state: SavedState, generation: int | None = None) -> None:
     """Reset the model, free what the failed step left, and restore the state."""
 
     def reset_and_restore() -> None:
-        clean_up(state.model, state.parameters())
+        clean_up(state.model, state.parameters(), state.generation_to_collect() if generation is None else generation)
         state.restore()
 
     retry_once(reset_and_restore, state.model.memory.release)

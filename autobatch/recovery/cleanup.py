@@ -28,21 +28,21 @@ def reshard_and_cleanup(model: nn.Module, optimizer: Optimizer | Iterable[Optimi
     clean_up(wrapped, parameters_of(optimizers))
 
 
-def clean_up(model: WrappedModel, other_parameters: Iterable[Tensor]) -> None:
+def clean_up(model: WrappedModel, other_parameters: Iterable[Tensor], generation: int = 2) -> None:
     model.memory.synchronize()
-    make_room(other_parameters, model.memory)  # before the reset, because DDP's new buckets need it
+    make_room(other_parameters, model.memory, generation)  # before the reset, because DDP's new buckets need it
     with torch.inference_mode(False):  # or those buckets could never be trained with
         model.reset()
     model.memory.empty_cache()
 
 
-def make_room(parameters: Iterable[Tensor], memory: DeviceMemory) -> None:
+def make_room(parameters: Iterable[Tensor], memory: DeviceMemory, generation: int = 2) -> None:
     """The part of cleaning up that is safe while collectives are still under way."""
     clear_gradients(parameters)
     for device in {torch.device("cpu"), memory.device}:
         _flush_autograd_queue(device)
     torch.clear_autocast_cache()
-    memory.release()
+    memory.release(generation)
 
 
 def _flush_autograd_queue(device: torch.device) -> None:

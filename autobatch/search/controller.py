@@ -14,6 +14,7 @@ from autobatch.settings import SearchSettings
 _TINY_PROBE_STEPS = (0, 1, 3, 5)  # above the first probe; the last replaces a first that ran differently
 _MIDDLE_PROBE_SHARES = (1 / 8, 1 / 6)
 _KERNELS_SETTLE_AT = 16  # the CPU's convolutions change algorithm at this size
+_FAR_BEYOND = 8
 _GUIDED_TRIALS = 4
 _BLIND_GROWTH = 4
 _BISECTION_TOLERANCE = 0.01
@@ -165,6 +166,8 @@ class Controller:
             return tiny[len(done)] if tiny[len(done)] <= (guess if len(done) > 1 else top) and first < top else None
         # With fragmentation, the full trials that follow decide anyway.
         if self._fragments or self._is_forecast_confirmed or not self._fitted or middle_done >= 2:
+            return None
+        if (self._guess() or 0) > _FAR_BEYOND * top:  # then a better forecast would change nothing
             return None
         largest = max(self._passed(confirmed=False), default=0)
         size = max(guess * _MIDDLE_PROBE_SHARES[middle_done], _KERNELS_SETTLE_AT, largest + max(step, 2))

@@ -15,6 +15,7 @@ from autobatch.distributed.coordinator import Coordinator
 from autobatch.distributed.model import WrappedModel
 from autobatch.errors import AutobatchError
 from autobatch.recovery.cleanup import clean_up
+from autobatch.recovery.compilation import garbage_collection_paused
 from autobatch.recovery.oom import Cause, cause_of
 from autobatch.search.progress import Display, display
 from autobatch.search.signals import HeldSignals
@@ -59,6 +60,7 @@ def open_session(
         stack.enter_context(_one_at_a_time)
         signals = stack.enter_context(HeldSignals())
         stack.enter_context(torch.inference_mode(False))
+        stack.enter_context(garbage_collection_paused())
         stack.enter_context(_raised_on_all_ranks(coordinator, model))
         shown = stack.enter_context(display(progress if coordinator.rank == 0 else False))
         model.initialize()

@@ -21,7 +21,7 @@ from autobatch.memory.device import MOST_STEPS, Usage
 from autobatch.memory.storages import bytes_of, clear_gradients, local_bytes
 from autobatch.patching import patched
 from autobatch.recovery.attempt import run_attempt
-from autobatch.recovery.compilation import CompilationWatch, garbage_collection_paused, uncompiled
+from autobatch.recovery.compilation import CompilationWatch, uncompiled
 from autobatch.recovery.failure import Failure
 from autobatch.recovery.oom import Cause, cause_of, is_oom
 from autobatch.report import Trial
@@ -128,7 +128,6 @@ class TrialRunner:
         try:
             with ExitStack() as stack:
                 stack.enter_context(uncompiled() if is_probe else compilation)
-                stack.enter_context(garbage_collection_paused())
                 stack.enter_context(self.remedy())
                 stack.enter_context(self.memory.capped(measurement.allowed_bytes))
                 # bitsandbytes never frees paged state, and torch does not count it.
@@ -188,7 +187,10 @@ class TrialRunner:
             if not coordinator.check(compilation.has_compiled or self.memory.device_allocations() != allocations)[0]:
                 break
         self.sample_bytes = local_bytes(tensors_in(batch), torch.device("cpu")) / batch_size
-        self.optimizer_bytes = bytes_of(state_of([*self.state.optimizers, *self.step.optimizers]), self.memory.device)
+        if not is_probe or self.optimizer_bytes is None:  # later probes may leave the update out
+            self.optimizer_bytes = bytes_of(
+                state_of([*self.state.optimizers, *self.step.optimizers]), self.memory.device
+            )
         clear_gradients(self.state.parameters())
         return None if is_probe else batch  # a forecast would take a batch that outlives the step for lasting state
 

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import gc
 from collections.abc import Collection, Iterable, MutableMapping
 from itertools import chain
 from weakref import WeakKeyDictionary
@@ -37,6 +38,7 @@ class SavedState:
         variables: What the step's function holds outside any module.
         on_device: Keep the copies beside their tensors, which is faster but may run out of memory.
         copies_gradients: False if the step runs no backward pass.
+        suspects_garbage: An attempt has failed already, so a further failure calls for a full garbage collection.
     """
 
     def __init__(
@@ -49,11 +51,13 @@ class SavedState:
         changing: Collection[int] = (),
         on_device: bool = False,
         copies_gradients: bool = True,
+        suspects_garbage: bool = False,
     ) -> None:
         self.inventory, self.model, self.changing = inventory, inventory.model, changing
         self.variables = variables or SavedVariables([])
         self.restore_generators = inventory.generators.save()
         self._are_gradients_freed = False
+        self._collections = None if is_deep or suspects_garbage else _collections_of_older_objects()
         self._next_hook_id = RemovableHandle.next_id
         self._parameters = [*inventory.parameters(), *others]
         self._attributes = SavedAttributes(is_deep=is_deep)
@@ -131,6 +135,13 @@ class SavedState:
             watched = set(map(id, self.copy_on_write.tensors))
             self._backup.add(tensor for tensor in attributes.tensors if id(tensor) not in watched)
 
+    def generation_to_collect(self) -> int:
+        """A full garbage collection is slow, and needless while all that was made since the save is still young."""
+        if self._collections != _collections_of_older_objects():
+            return 2
+        self._collections = _collections_of_older_objects(more=1)  # the caller's own does not count
+        return 1
+
     def can_rescale_gradients(self) -> bool:
         earlier = self._gradients.tensors()
         return not earlier or (
@@ -172,3 +183,9 @@ class SavedState:
     def close(self) -> None:
         for backup in (self._backup, self._gradient_backup, self.copy_on_write.backup):
             backup.close()
+
+
+def _collections_of_older_objects(more: int = 0) -> int:
+    """How many collections have moved objects to the oldest generation."""
+    _, middle, oldest = gc.get_stats()
+    return int(middle["collections"] + oldest["collections"]) + more

@@ -10,12 +10,14 @@ from itertools import islice
 from typing import Any
 
 from torch import Tensor, nn
+from torch.amp import GradScaler
 from torch.optim import Optimizer
 
 from autobatch.data.structure import is_array, leaves
 from autobatch.state.reachable import MOST_ITEMS, variables_of
 
 _ABSENT = object()
+_SAVED_ELSEWHERE = (Tensor, nn.Module, Optimizer, GradScaler, types.MethodType)
 
 
 class SavedVariables:
@@ -35,7 +37,7 @@ class SavedVariables:
                 self._lists.append((thing, len(thing), list(thing) if len(thing) <= MOST_ITEMS else None))
             elif type(thing) is types.FunctionType:
                 self._functions.append((thing, variables_of(thing)))
-            elif isinstance(thing, dict) or not isinstance(thing, (Tensor, nn.Module, Optimizer, types.MethodType)):
+            elif isinstance(thing, dict) or not isinstance(thing, _SAVED_ELSEWHERE):
                 table = thing if isinstance(thing, dict) else getattr(thing, "__dict__", None)
                 if isinstance(table, dict) and len(table) <= MOST_ITEMS:
                     self._tables.append((table, dict(table)))

@@ -16,7 +16,7 @@ from autobatch.data.structure import tensors_in
 from autobatch.distributed.model import WrappedModel, unwrapped
 from autobatch.errors import InvalidArgumentError
 from autobatch.patching import patched
-from autobatch.state.optimizers import needs_closure
+from autobatch.state.optimizers import needs_closure, parameters_of
 from autobatch.step.autograd import on_backward
 from autobatch.step.base import Step, current_trial, leave_gradients
 from autobatch.step.inferred import InferredCall, LightningCall, LossFunction, is_lightning_module
@@ -117,14 +117,19 @@ class UndecoratedStep(Step):
             self._zero_grad()
             return self.forward_backward(batch)
 
+        def update() -> None:
+            for optimizer in self.optimizers:
+                optimizer.step(evaluate) if needs_closure(optimizer) else optimizer.step()
+
         self.forward_backward(batch)
         if self.is_training and (trial := current_trial.get()) is not None and trial.has_left_gradients:
             if self.batches_per_update > 1:
                 self.forward_backward(batch)
             if not self.optimizers:
                 self.optimizers, self.has_default_optimizers = self._default_optimizers(), True
-            for optimizer in self.optimizers:
-                optimizer.step(evaluate) if needs_closure(optimizer) else optimizer.step()
+            gradients = (parameter.grad for parameter in parameters_of(self.optimizers))
+            is_sparse = any(gradient is not None and gradient.is_sparse for gradient in gradients)
+            update() if is_sparse or any(map(needs_closure, self.optimizers)) else self.model.memory.run_update(update)
             self._zero_grad()
 
     def _zero_grad(self) -> None:

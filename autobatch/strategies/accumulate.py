@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 
 from autobatch.data.micro_batches import Batch
-from autobatch.data.structure import map_leaves
+from autobatch.data.structure import leaves, map_leaves
 from autobatch.state.saved import SavedState
 from autobatch.step.base import Step
 from autobatch.strategies.analysis.analyse import Analysis
@@ -52,10 +52,12 @@ def accumulate(
     inputs, outputs, has_graph = _DetachedInputs(), [], _carries_graph(step, micro_batches[0])
     counted = count_first(step, micro_batches, analysis.loss, state) if counts_first else None
     shares = Shares(step, micro_batches, analysis.loss, state, counted, is_checked=is_checked)
-    for batch in micro_batches:
+    repeats = _Repeats(analysis, state)
+    for index, batch in enumerate(micro_batches):
+        earlier = repeats.earlier_like(batch, index)
         is_synced = batch is micro_batches[-1] or not step.is_training
         with step.grad_mode(), nullcontext() if is_synced else step.model.deferred_sync():
-            with observer.watching():
+            with observer.watching() if earlier is None else observer.reading_only(earlier):
                 output, loss = step.forward_and_loss(inputs.of(batch) if has_graph else batch)
             outputs.append(output)
             share = shares.next(observer.readings, loss, inputs.leaves())
@@ -79,6 +81,27 @@ def join(step: Step, outputs: list[Any], rule: Rule, joiner: Joiner) -> Any:
 
 def _carries_graph(step: Step, batch: Batch) -> bool:
     return any(tensor.grad_fn is not None for tensor in step.inputs_with_gradients(batch))
+
+
+class _Repeats:
+    """Says which micro-batches need no check, because nothing could make them take another path than an earlier one."""
+
+    def __init__(self, analysis: Analysis, state: SavedState) -> None:
+        self._is_blind = analysis.expected is not None and analysis.expected.is_blind_to_values
+        self._state, self._first_with = state, dict[object, int]()
+        self._positions = state.inventory.generators.positions_outside_torch() if self._is_blind else None
+
+    def earlier_like(self, batch: Batch, index: int) -> int | None:
+        if self._is_blind and index == 1:  # a random draw or a counter in Python may decide on the path too
+            positions = self._state.inventory.generators.positions_outside_torch()
+            self._is_blind = positions == self._positions and not self._state.variables.changes()
+        if not self._is_blind:
+            return None
+        with_rows = [leaf for path, leaf in leaves(batch.inputs) if path[0] == 0 or batch.holds_rows(path)]
+        if not all(type(leaf) is Tensor for leaf in with_rows):
+            return None
+        first = self._first_with.setdefault(tuple(leaf.shape for leaf in with_rows), index)
+        return None if first == index else first
 
 
 class _DetachedInputs:

@@ -35,6 +35,7 @@ class Expected:
     first_time_only: frozenset[Place]
     varying: frozenset[Key]
     skips_compiled_code: bool = False
+    is_blind_to_values: bool = False  # no value of the batch reached Python, not even as a shape
 
 
 def places_of(ops: Iterable[Op], *, skips_compiled_code: bool = False, caller: Site | None = None) -> frozenset[Place]:
@@ -62,11 +63,12 @@ class Observer:
         self.readings: list[dict[Reading, float]] = []
         self._expected, self._has_wrappers, self._may_loop = expected, has_wrappers, may_loop
         self._wanted: dict[Key, set[Reading]] = {}
-        self._divides_by_a_length = False
+        self._divides_by_a_length = self._reads_values = False
         for denominator in denominators:
             for reading in (denominator.divisor, denominator.counted):
                 self._wanted.setdefault(reading.key, set()).add(reading)
             self._divides_by_a_length |= denominator.is_from_python
+            self._reads_values |= not denominator.is_by_rows
         self._first_path: list[Any] | None = None
 
     @contextmanager
@@ -84,15 +86,40 @@ class Observer:
         if self._expected is not None:
             self._check(self._expected)
 
+    @contextmanager
+    def reading_only(self, like: int) -> Iterator[None]:
+        """For a pass that must take the path of an earlier one, with the same shapes. It costs far less."""
+        if not self._reads_values:
+            self.readings.append(self.readings[like])
+            yield
+            return
+        self._calls, self._found = Counter(), {}
+        names = {name for _, name, _ in self._wanted}
+
+        def run(operator: Any, args: Any, kwargs: dict[str, Any]) -> Any:
+            result = operator(*args, **kwargs)
+            if (name := name_of_operator(operator)) in names:
+                self._note(name, named_arguments(operator, args, kwargs), result)
+            return result
+
+        with EagerOperatorMode(run, sees_shards=True):
+            yield
+        self.readings.append({reading: float(value) for reading, value in self._found.items()})
+
+    def _note(self, name: str, arguments: dict[str, Any], result: Any) -> Key:
+        site = current_site()
+        self._calls[site, name] += 1
+        key = site, name, self._calls[site, name]
+        for reading in self._wanted.get(key, ()):
+            self._found[reading] = _read(reading, arguments, result)
+        return key
+
     def _run(self, operator: Any, args: Any, kwargs: dict[str, Any]) -> Any:
         result, name, expected = operator(*args, **kwargs), name_of_operator(operator), self._expected
         if name in _MOVES or name.startswith(("profiler::", "prim::")):
             return result
-        site = current_site()
-        self._calls[site, name] += 1
-        key, arguments = (site, name, self._calls[site, name]), named_arguments(operator, args, kwargs)
-        for reading in self._wanted.get(key, ()):
-            self._found[reading] = _read(reading, arguments, result)
+        arguments = named_arguments(operator, args, kwargs)
+        site = (key := self._note(name, arguments, result))[0]
         if expected is None or site.is_harmless or (self._has_wrappers and is_wrappers_own()):
             return result
         place: Place = site, operators.mode_of(name, arguments)

@@ -1,5 +1,6 @@
 """When the guard splits, when it grows back, and what it says."""
 
+import gc
 import json
 import random
 from unittest import mock
@@ -17,7 +18,8 @@ from autobatch.memory.cpu import CpuMemory
 from autobatch.testing import inject_oom
 from tests.checks import logged, oom
 from tests.guard.twins import Twins, batch_of, mlp
-from tests.rigs import card
+from tests.rigs import card, referee
+from tests.workloads import SMALL, MiB, largest_passing, survives
 
 
 def limited_to(tokens, exponent=1):
@@ -172,3 +174,42 @@ def test_the_log_says_when_nothing_was_compiled():
     with inject_oom(twins.model[0]), logged() as log:
         twins.step(batch_of(8))
     assert log[0].endswith("Nothing was compiled in this step.")
+
+
+@pytest.mark.referee
+def test_a_real_shortage_settles_at_once_near_what_fits_and_grows_with_no_error():
+    work = SMALL["transformer"][0]()
+    step, batch = autobatch.train_step(work.model)(work.loss), work.dataset[:960]
+    gc.collect()
+    with referee.capacity(referee.live() + 8 * MiB):
+        fitting = largest_passing(lambda rows: survives(lambda: work.loss(work.dataset[:rows]).backward()), 960)
+        for _ in range(10):
+            work.model.zero_grad()
+            step(batch)
+    assert 0.8 * fitting <= step.micro_batch_size <= fitting
+    for _ in range(10):
+        step(batch)
+    assert (step.strategy, step.stats.recoveries) == ("whole", 1)
+
+
+def test_a_random_branch_in_python_is_checked_in_every_micro_batch():
+    def loss(model, batch):
+        scores = model(batch[0])
+        return scores.std() if chance.random() < 0.05 else scores.square().mean()
+
+    chance = random.Random(1)
+    model = mlp()
+    step = autobatch.train_step(model, micro_batch_size=2)(lambda batch: loss(model, batch))
+    with logged() as log:
+        for _ in range(6):
+            step(batch_of(32))
+    assert any("runs only for some data" in each for each in log)
+
+
+def test_a_first_failure_collects_only_young_garbage_and_a_second_all():
+    for limit, expected in ((4, False), (2, True)):
+        twins = Twins(limit=limit)
+        gc.collect()
+        with mock.patch.object(gc, "collect", wraps=gc.collect) as collect:
+            twins.step(batch_of(8))
+        assert (mock.call(2) in collect.call_args_list) == expected

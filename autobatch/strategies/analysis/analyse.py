@@ -21,6 +21,7 @@ from autobatch.recovery.attempt import retry_once
 from autobatch.recovery.oom import is_oom
 from autobatch.state.saved import SavedState
 from autobatch.step.base import Step
+from autobatch.strategies.analysis import operators
 from autobatch.strategies.analysis.checks import compare_with_full_size, compare_with_parts
 from autobatch.strategies.analysis.chunkable import Chunking, Signature, bytes_outside, find_chunkable
 from autobatch.strategies.analysis.dataflow import Dataflow
@@ -243,7 +244,10 @@ def _read(small: Run, large: Run, batch: Batch, sizes: Sizes) -> tuple[Analysis,
     ]
     analysis.runs_eagerly = not hidden.isdisjoint(needed)
     skips = bool(hidden) and not analysis.runs_eagerly
-    analysis.expected = Expected(places_of(ops, skips_compiled_code=skips), frozenset(), flow.varying(), skips)
+    is_blind = all(op.key[0].is_harmless or (op.outputs and op.name not in operators.SHAPED_BY_VALUES) for op in ops)
+    analysis.expected = Expected(
+        places_of(ops, skips_compiled_code=skips), frozenset(), flow.varying(), skips, is_blind
+    )
     # A single row would lose its row axis, or have no variance.
     analysis.min_rows = 1 + any(
         (op.name == "squeeze" and "dim" not in op.arguments)

@@ -13,6 +13,9 @@ def _names(text: str) -> frozenset[str]:
 # The result is the input, perhaps in other memory or another precision.
 COPIES = _names("clone detach alias _to_copy contiguous _pin_memory")
 WAITS = _names("_c10d_functional::wait_tensor _c10d_functional::_wrap_tensor_autograd")
+SHAPED_BY_VALUES = _names(
+    "index nonzero masked_select unique_dim unique_consecutive _unique _unique2 bincount repeat_interleave"
+)
 # The elements keep their order, and only the shape changes.
 RESHAPES = _names("view _unsafe_view _reshape_alias reshape squeeze unsqueeze")
 PERMUTATIONS = _names("permute transpose t")

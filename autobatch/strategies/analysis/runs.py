@@ -63,7 +63,7 @@ class Runner:
         before = {module: ModuleState([module], ()) for module in state.inventory.own_modules}
         try:
             with self._setting(keeps_activations=self._keeps_activations or bool(backward_scale)):
-                self._forward(run, _private_copy(batch), backward_scale, watch or nullcontext)
+                self._forward(run, private_copy(batch), backward_scale, watch or nullcontext)
         except TraceStopped:
             pass
         except _SavedTensorNeeded:
@@ -127,7 +127,7 @@ def _stop(_: object = None) -> NoReturn:
     raise TraceStopped
 
 
-def _private_copy(batch: Batch) -> Batch:
+def private_copy(batch: Batch) -> Batch:
     """The step may change its rows in place, and no gradient may reach what lies behind its inputs."""
 
     def copied(leaf: Any) -> Any:

@@ -8,7 +8,9 @@ import subprocess
 import sys
 import tempfile
 import time
+import warnings
 from contextlib import contextmanager, nullcontext
+from itertools import product
 
 import torch
 import torch.distributed as dist
@@ -133,7 +135,12 @@ def main():
     if "large" in sys.argv:
         return large()
     print(hardware())
-    return print_table([compare(name, world_size) for name in sys.argv[1:] or ARCHITECTURES for world_size in (1, 8)])
+    warnings.simplefilter("ignore")
+    rows = []
+    for name, world_size in product(sys.argv[1:] or ARCHITECTURES, (1, 8)):
+        rows.append(compare(name, world_size))
+        print(rows[-1], file=sys.stderr, flush=True)
+    return print_table(rows)
 
 
 if __name__ == "__main__":

@@ -70,6 +70,12 @@ def test_distilgpt2():
 
 
 @pytest.mark.slow
+def test_trainer_lora():
+    need_distilgpt2()
+    assert re.search(r"steps=3, split_steps=3, .*inexact_steps=0", output_of("trainer_lora.py"))
+
+
+@pytest.mark.slow
 def test_the_attack_runs_4096_rows_in_40_gib():
     output = output_of("attack.py", [*launcher("cuda"), sys.executable], DRY_GPU_MIB="40960")
     assert "requires_grad_(False)" in output

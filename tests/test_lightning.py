@@ -460,7 +460,10 @@ def test_one_rank_is_tighter_and_later_fails_alone(name):
         trainer.fit(module, loader(batch_size, shuffle=True), loader(4, rows=16))
         results.append(outcome(trainer))
     assert callbacks[0].batch_size == 5
-    assert all(guard["stats"]["recoveries"] for guard in callbacks[0].state_dict()["guards"].values())
+    has_recovered = {
+        stage: bool(each["stats"]["recoveries"]) for stage, each in callbacks[0].state_dict()["guards"].items()
+    }
+    assert has_recovered == {"fit": True, "validate": name != "ddp" or dist.get_rank() == 1}  # DDP evaluates alone
     torch.testing.assert_close(*results)
 
 

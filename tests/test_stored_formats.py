@@ -15,7 +15,6 @@ from autobatch.search.cache import Cache
 from autobatch.testing import inject_oom
 
 STORED = Path(__file__).parent / "stored"
-LATER_FIELDS = {"accumulation_steps": 1, "is_estimate": False}  # of a report, since version 2
 
 
 def stored(name):
@@ -35,9 +34,17 @@ def migrated(state):
 
 def test_a_report():
     report = autobatch.Report.model_validate_json((STORED / "report-1.json").read_text())
-    assert json.loads(report.model_dump_json()) == stored("report-1.json") | LATER_FIELDS
+    assert json.loads(report.model_dump_json()) == stored("report-1.json")
+    assert (report.accumulation_steps, report.is_estimate) == (1, False)
     assert report.forecast(report.limit_bytes) == report.batch_size == 1241
     assert "expandable_segments" in str(report)
+
+
+def test_an_estimate():
+    report = autobatch.Report.model_validate_json((STORED / "report-2.json").read_text())
+    assert json.loads(report.model_dump_json()) == stored("report-2.json")
+    assert (report.is_estimate, report.accumulation_steps) == (True, 4)
+    assert report.forecast(report.limit_bytes) == report.batch_size
 
 
 def test_a_steps_state():

@@ -2,9 +2,9 @@
 
 from __future__ import annotations
 
-from typing import Literal
+from typing import Any, Literal
 
-from pydantic import BaseModel
+from pydantic import BaseModel, SerializerFunctionWrapHandler, model_serializer
 
 from autobatch.memory.forecast import Curve, Forecast
 
@@ -65,7 +65,7 @@ class Advice(BaseModel, frozen=True):
 class ReportFields(BaseModel, frozen=True):
     """The data of a `Report`, from which its text and its plot are made."""
 
-    format_version: Literal[1, 2] = 2  # version 1 lacks the last two fields
+    format_version: Literal[1, 2] = 2
     batch_size: int
     limited_by: str
     trials: list[Trial] = []
@@ -84,6 +84,12 @@ class ReportFields(BaseModel, frozen=True):
     curves: list[Curve] = []
     accumulation_steps: int = 1
     is_estimate: bool = False
+
+    @model_serializer(mode="wrap")
+    def _in_its_own_format(self, serialize: SerializerFunctionWrapHandler) -> dict[str, Any]:
+        """A report that was read as version 1 is written as it was."""
+        later = ("accumulation_steps", "is_estimate") if self.format_version == 1 else ()
+        return {name: value for name, value in serialize(self).items() if name not in later}
 
     @property
     def largest_passed(self) -> int:

@@ -11,10 +11,13 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 from torch.optim import Optimizer
+from torch.optim.optimizer import register_optimizer_step_pre_hook
 from torch.overrides import TorchFunctionMode
+from torch.utils.hooks import RemovableHandle
 
 from autobatch.data.structure import map_leaves
-from autobatch.torch_internals import efficient_attention, flash_attention, inside_backward
+from autobatch.memory.storages import dense_parts
+from autobatch.torch_internals import efficient_attention, flash_attention, inside_backward, is_fake
 
 _HALF = (torch.float16, torch.bfloat16)
 # CUDA's autocast runs these in float32, and the CPU's does not.
@@ -33,16 +36,27 @@ def as_on_cuda() -> Iterator[None]:
     ) -> None:
         begin_autocast(self, "cpu", dtype or (torch.float16 if device_type == "cuda" else None), *args, **kwargs)
 
-    with mock.patch.object(torch.autocast, "__init__", on_cpu), _CudaKernels(), inside_backward(_CudaKernels):
+    with (
+        mock.patch.object(torch.autocast, "__init__", on_cpu),
+        _CudaKernels(),
+        inside_backward(_CudaKernels),
+        updates_as_on_cuda(),
+    ):
         yield
 
 
-def update_as_on_cuda(optimizers: list[Optimizer]) -> list[Optimizer]:
-    """There, an optimizer updates all real parameters at once unless it is told otherwise."""
-    for group in (group for optimizer in optimizers for group in optimizer.param_groups):
-        if group.get("foreach", False) is None and not group.get("fused"):
-            group["foreach"] = True
-    return optimizers
+def updates_as_on_cuda() -> RemovableHandle:
+    """There, an optimizer updates all parameters at once unless it is told otherwise. With fake ones it would not."""
+
+    def use_foreach(optimizer: Optimizer, *_: object) -> None:
+        for group in optimizer.param_groups:
+            if group.get("foreach", False) is None and not group.get("fused") and any(map(is_fake, parts_of(group))):
+                group["foreach"] = True
+
+    def parts_of(group: dict[str, Any]) -> Iterator[Tensor]:
+        return (part for parameter in group["params"] for part in dense_parts(parameter))
+
+    return register_optimizer_step_pre_hook(use_foreach)
 
 
 class _CudaKernels(TorchFunctionMode):

@@ -20,10 +20,9 @@ from autobatch.distributed.model import WrappedModel
 from autobatch.errors import InvalidArgumentError
 from autobatch.memory.forecast import Curve, Forecast
 from autobatch.memory.storages import clear_gradients, local_bytes
-from autobatch.patching import patched
 from autobatch.report import Breakdown, Report
 from autobatch.report.advice import Evidence, advise
-from autobatch.search.cuda_kernels import as_on_cuda, update_as_on_cuda
+from autobatch.search.cuda_kernels import as_on_cuda
 from autobatch.search.reporting import MODULES_NAMED, highest_curves, nothing_fits
 from autobatch.search.shapes import ShapeTracer
 from autobatch.settings import Count, SearchSettings, Settings
@@ -95,9 +94,7 @@ def estimate(
         stack.callback(current_trial.reset, current_trial.set(TrialRun()))
         stack.enter_context(torch.inference_mode(False))
         stack.enter_context(as_on_cuda())
-        # `Module.to` would swap fake parameters, which torch refuses while their mode refers to them.
-        with fake_mode, patched(torch.utils, "swap_tensors", lambda old, new: setattr(old, "data", new)):
-            model = WrappedModel(build()).module
+        model = tracer.build(build)
         if sharded and world_size > 1:
             stack.enter_context(_sharded(model, world_size, fake_mode, tracer))
         function = None if step is None else partial(step, model)
@@ -108,7 +105,7 @@ def estimate(
         trained = [parameter for parameter in model.parameters() if parameter.requires_grad and whole.is_training]
 
         def run(batch_size: int) -> None:
-            whole.optimizers = update_as_on_cuda(as_optimizers(optimizer(trained))) if trained else []
+            whole.optimizers = as_optimizers(optimizer(trained)) if trained else []
             with tracer.as_one_operator("loading"):
                 drawn = Batch(source.draw(batch_size))
             whole.begin_trial()

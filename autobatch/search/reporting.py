@@ -9,6 +9,7 @@ from autobatch.errors import NothingFitsError
 from autobatch.memory.device import Usage
 from autobatch.memory.forecast import Curve, Forecast
 from autobatch.memory.storages import bytes_of, local_bytes
+from autobatch.recovery.oom import Cause, cause_of
 from autobatch.report import Breakdown, Report
 from autobatch.report.advice import Evidence, advise
 from autobatch.search.descent import MEMORY_LIMITS, Answer
@@ -90,11 +91,11 @@ def nothing_fits(report: Report) -> NothingFitsError:
     elif report.is_estimate:
         finding = f"Not even the smallest batch would fit in {budget}."
     else:
-        cause = (
-            f"It raised: {trials[0].error}"
-            if trials[0].error
-            else f"Its peak was {format_bytes(trials[0].peak_bytes)}."
-        )
+        cause = f"Its peak was {format_bytes(trials[0].peak_bytes)}."
+        if trials[0].error:
+            cause = f"It raised: {trials[0].error}"
+            if cause_of(RuntimeError(trials[0].error)) is Cause.TOO_SMALL and trials[1:] and trials[1].error:
+                cause += f"\nA batch of {trials[1].batch_size} raised: {trials[1].error}"
         finding = f"Not even a batch of {trials[0].batch_size} fits in {budget}{where}. {cause}"
     if report.missing_bytes:
         finding += f"\n{'About' if report.curves else 'At least'} {format_bytes(report.missing_bytes)} more is needed."

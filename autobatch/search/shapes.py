@@ -10,17 +10,20 @@ from typing import Any
 import torch
 from torch import Tensor, UntypedStorage, nn
 
+from autobatch.distributed.model import WrappedModel
 from autobatch.errors import UnsupportedError
 from autobatch.memory import forecast
 from autobatch.memory.counter import StorageCounter
 from autobatch.memory.forecast import Forecast, Trace
 from autobatch.memory.storages import dense_parts
+from autobatch.patching import patched
 from autobatch.search.observers import modules_labelled
 from autobatch.strategies.analysis.sites import current_site
 from autobatch.torch_internals import (
     OperatorMode,
     is_fake,
     is_fake_mode_on,
+    name_of_operator,
     own_buffers_of,
     own_parameters_of,
     tensors_among,
@@ -38,6 +41,21 @@ class ShapeTracer(StorageCounter):
         super().__init__(torch.device("cpu"))
         self._fake_mode = fake_mode
         self._owner: str | None = None
+
+    def build(self, make: Callable[[], nn.Module]) -> nn.Module:
+        """A model whose parameters are all fake. Their initial values do not matter, so any reads as zero."""
+
+        def run(operator: Any, args: Any, kwargs: dict[str, Any]) -> Any:
+            is_read = name_of_operator(operator) == "_local_scalar_dense" and is_fake(args[0])
+            return 0 if is_read else self._call(operator, args, kwargs)
+
+        # `Module.to` would swap fake parameters, which torch refuses while their mode refers to them.
+        with OperatorMode(run), patched(torch.utils, "swap_tensors", lambda old, new: setattr(old, "data", new)):
+            model = WrappedModel(make()).module
+        for table in map(own_parameters_of, model.modules()):
+            real = {name: each for name, each in table.items() if each is not None and not is_fake(each)}
+            table.update({name: self._fake_mode.from_tensor(each) for name, each in real.items()})
+        return model
 
     def hold(self, tensors: Iterable[Tensor]) -> None:
         for storage in self._storages(list(tensors)):
@@ -91,7 +109,7 @@ class ShapeTracer(StorageCounter):
             if type(error).__name__ not in _NEEDS_VALUES:
                 raise
             raise UnsupportedError(
-                f"The step needs the values of a tensor for `{operator.__name__.split('.')[0]}` at {current_site()}, "
+                f"The step needs the values of a tensor for `{name_of_operator(operator)}` at {current_site()}, "
                 "and an estimate has only shapes. Give it a step without that line, or measure with autobatch.tune."
             ) from None
         return operator(*args, **kwargs) if not has_fakes and all(map(_is_small, tensors_among(result))) else result

@@ -2,14 +2,14 @@
 
 from __future__ import annotations
 
-from contextlib import suppress
+from contextlib import nullcontext, suppress
 from dataclasses import replace
 
 from autobatch.memory.forecast import Curve, Forecast
 from autobatch.memory.storages import bytes_of
 from autobatch.recovery.attempt import roll_back
 from autobatch.recovery.compilation import uncompiled
-from autobatch.search.cuda_kernels import update_as_on_cuda
+from autobatch.search.cuda_kernels import updates_as_on_cuda
 from autobatch.search.shapes import ShapeTracer, with_fake_weights
 from autobatch.search.trial import TrialRunner
 from autobatch.settings import SearchSettings
@@ -40,11 +40,14 @@ def forecast_from_shapes(runner: TrialRunner, settings: SearchSettings) -> Forec
     optimizers = list(map(plain_optimizer, state.optimizers))
     held = (runner.memory.in_use_bytes() or 0) - bytes_of(state_of(optimizers), runner.memory.device)
     try:
-        with suppress(Exception), uncompiled(), with_fake_weights(state.inventory.modules, fake_mode):
+        with (
+            suppress(Exception),
+            uncompiled(),
+            with_fake_weights(state.inventory.modules, fake_mode),
+            updates_as_on_cuda() if runner.memory.device.type == "cuda" else nullcontext(),
+        ):
             for group in (group for optimizer in optimizers for group in optimizer.param_groups):
                 group["params"] = list(map(fake_mode.from_tensor, group["params"]))
-            if runner.memory.device.type == "cuda":
-                update_as_on_cuda(optimizers)
             forecast = tracer.forecast(runner.model.module, run, [smallest + unit * each for each in (0, 1, 3)], reset)
     finally:
         step.end_trial()

@@ -166,7 +166,7 @@ class UndecoratedStep(Step):
             f" It inferred the call {call}. If that is not how to call the model, say how with step=." if call else ""
         )
         return (
-            f"autobatch was trying a batch of {self.batch_size} rows.{inferred} If the step needs an even number of "
+            f"autobatch was trying a batch of {self.batch_size}.{inferred} If the step needs an even number of "
             "rows, or more of them, pass multiple_of= or min_batch_size=."
         )
 

@@ -54,7 +54,7 @@ def test_the_answer_is_the_worst_cases(build):
         true = largest_passing(lambda size: survives(train, size), 3000)
         report = autobatch.tune(model, DataLoader(rows, collate_fn=collate), memory_limit=capacity, headroom=0)
     assert 0.95 * true <= report.batch_size <= true < 1000
-    assert f"costliest of all {len(rows):,}" in report.notes[-1]
+    assert f"costliest of all {len(rows):,}" in " ".join(report.notes)
 
 
 @pytest.mark.referee

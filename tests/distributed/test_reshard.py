@@ -135,12 +135,7 @@ def test_a_real_failure_in_fsdp1s_lazy_set_up_is_recovered():
 @pytest.mark.parametrize("name", ["ddp", "fsdp1-half", "fsdp1-offload", "fsdp2", "fsdp2-offload"])
 def test_the_gpus_memory_returns_to_its_level(name):
     def level():
-        # Each of gloo's two worker threads holds its last collective's buffer until it gets a turn. Keeping both
-        # busy with other work makes sure that they have had one.
-        for work in (
-            [dist.all_reduce(torch.ones(1), async_op=True) for _ in range(8)] if card.backend() == "gloo" else ()
-        ):
-            work.wait()
+        torch.cuda.synchronize()
         return torch.cuda.memory_stats()["requested_bytes.all.current"]
 
     model, net, optimizer = build(name, "cuda", width=512)

@@ -54,11 +54,12 @@ def test_is_an_upper_bound_once_a_smaller_size_has_passed(error):
     assert report.limited_by == ("kernel_limit" if error in messages.SIZE_LIMIT else "out_of_memory")
 
 
-def test_a_doubtful_error_at_every_size_is_raised_as_it_is():
-    search, sizes = search_raising(messages.MAYBE_MEMORY[0], above=0)
-    with pytest.raises(RuntimeError, match="CUDNN_STATUS_NOT_SUPPORTED") as raised:
+@pytest.mark.parametrize("error", messages.MAYBE_MEMORY)
+def test_a_doubtful_error_at_every_size_is_raised_as_it_is(error):
+    search, sizes = search_raising(error, above=0)
+    with pytest.raises(RuntimeError) as raised:
         search()
-    assert type(raised.value) is RuntimeError
+    assert (type(raised.value), str(raised.value)) == (type(error), str(error))
     assert sizes[-1] == 1
 
 
@@ -123,7 +124,7 @@ def test_the_failed_attempts_tensors_are_gone_before_recovery_without_a_collecti
 
     gc.disable()
     try:
-        with mock.patch("gc.collect", lambda: alive.append(references[0]())):
+        with mock.patch("gc.collect", lambda _: alive.append(references[0]())):
             state = SavedState(Inventory(WrappedModel(torch.nn.Identity()), []))
             assert isinstance(run_attempt(attempt, state, ALONE, autobatch.is_oom), Failure)
     finally:

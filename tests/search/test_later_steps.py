@@ -11,6 +11,7 @@ from torch import nn
 import autobatch
 from autobatch.search.descent import confirm
 from tests.distributed.test_guard import everyones
+from tests.distributed.wrapping import ddp
 from tests.rigs import card, referee
 from tests.workloads import MiB, survives
 
@@ -54,7 +55,7 @@ def test_so_does_the_trial_of_a_size_from_the_cache(tmp_path):
 @pytest.mark.cuda
 @pytest.mark.ranks(2)
 def test_all_ranks_go_on_while_the_cache_of_any_grows():
-    model, steps, together = nn.parallel.DistributedDataParallel(nn.Linear(1, 1).cuda()), [], []
+    model, steps, together = ddp(nn.Linear(1, 1).cuda(), None), [], []
     optimizer = torch.optim.AdamW(model.parameters())
     step = growing_step(model, optimizer, steps, lambda: bool(together) and dist.get_rank() == 1)
     card.fresh()

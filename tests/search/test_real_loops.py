@@ -93,10 +93,9 @@ def test_outputs_that_a_loop_keeps_are_given_a_size_that_holds():
 
 
 @pytest.mark.referee
-@pytest.mark.parametrize(
-    "draw", [lambda: random.randint(1, 6), lambda: int(torch.randint(1, 7, ()))], ids=["python", "torch"]
-)
-def test_a_random_cost_is_sized_by_the_dearest_draw(draw):
+@pytest.mark.parametrize("source", ["python", "torch"])
+def test_a_random_cost_is_sized_by_the_dearest_draw(source):
+    draw = {"python": lambda: random.randint(1, 6), "torch": lambda: int(torch.randint(1, 7, ()))}[source]
     model, loader = wide(), DataLoader(torch.randn(5000, 1, 16))
     limit, before = limit_of(16), state_of(model)
 

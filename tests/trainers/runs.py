@@ -8,7 +8,6 @@ from types import SimpleNamespace
 
 import pytest
 import transformers
-from datasets import Dataset
 from tokenizers import Tokenizer, models, pre_tokenizers
 
 from autobatch.transformers import attach
@@ -40,7 +39,8 @@ def texts(count=64, longest=48, seed=0):
 
 
 def tokenized(count=64, **columns):
-    return Dataset.from_dict({**tokenizer()(texts(count)), **columns})
+    columns = {**tokenizer()(texts(count)), **columns}
+    return [{name: values[row] for name, values in columns.items()} for row in range(count)]
 
 
 def llama():

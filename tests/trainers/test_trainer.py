@@ -1,6 +1,7 @@
 """`attach` on Transformers' own trainers."""
 
 import json
+import os
 import tempfile
 from pathlib import Path
 from unittest import mock
@@ -13,6 +14,7 @@ import transformers
 from torch.nn import functional as F
 
 import autobatch
+from autobatch.distributed.model import WrappedModel
 from autobatch.step import update
 from autobatch.testing import inject_oom
 from autobatch.transformers import attach
@@ -256,3 +258,27 @@ def test_refusals():
     attach(trainer)
     with pytest.raises(autobatch.InvalidArgumentError, match="attached already"):
         attach(trainer)
+
+
+@pytest.mark.slow
+@pytest.mark.cuda
+@pytest.mark.ranks(2)
+@pytest.mark.spoils_workers
+@pytest.mark.parametrize("version", [1, 2])
+def test_fsdp_with_one_rank_failing_alone(version):
+    """Accelerate has FSDP only for accelerators."""
+    os.environ["LOCAL_RANK"] = str(torch.cuda.current_device())
+    config = {"version": version, "fsdp_version": version, "sync_module_states": False}
+    trainer = causal(
+        use_cpu=False, fsdp="full_shard auto_wrap", fsdp_config=config, average_tokens_across_devices=False
+    )
+    handle = attach(trainer, weight="sum", find_batch_size=True)
+
+    def fail(_, args):
+        if dist.get_rank() and len(args[0]) > (8 if trainer.state.global_step == 0 else 4):
+            raise oom()
+
+    trainer.model.lm_head.register_forward_pre_hook(fail)
+    trainer.train()
+    assert WrappedModel(trainer.model_wrapped).is_sharded
+    assert (handle.batch_size, trainer.state.global_step, handle.stats.recoveries > 0) == (8, 2, True)

@@ -35,7 +35,6 @@ def require(owner: object, names: str) -> None:
 require(torch, "_C._has_storage _C._storage_Use_Count _C.DisableTorchFunction nn.modules.batchnorm._BatchNorm")
 require(torch.utils, "_python_dispatch.TorchDispatchMode _python_dispatch.is_traceable_wrapper_subclass")
 require(torch._C, "_get_dispatch_mode _TorchDispatchModeKey.FAKE")
-require(torch.utils, "_pytree.tree_leaves")
 require(Tensor, "_version _base _indices _values _backward_hooks _post_accumulate_grad_hooks")
 require(type("Function", (torch.autograd.Function,), {}), "_backward_cls._forward_cls")
 require(UntypedStorage, "_cdata")
@@ -57,11 +56,6 @@ own_buffers_of: Callable[[nn.Module], dict[str, Any]] = operator.attrgetter("_bu
 def sparse_parts(tensor: Tensor) -> tuple[Tensor, Tensor]:
     """The indices and values of a COO tensor, also if it is not coalesced."""
     return tensor._indices(), tensor._values()
-
-
-def tensors_among(values: Any) -> list[Tensor]:
-    """The tensors in an operator's arguments or results."""
-    return [leaf for leaf in torch.utils._pytree.tree_leaves(values) if isinstance(leaf, Tensor)]
 
 
 def use_count(storage: UntypedStorage) -> int:

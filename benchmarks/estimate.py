@@ -1,6 +1,7 @@
 """`autobatch.estimate` beside what a GPU's allocator does, alone and as one of eight FSDP ranks.
 
-python -m benchmarks.estimate [architecture ...] [large]
+DRY_GPU_MIB=40960 tests/rigs/with-dry-gpu python -m benchmarks.estimate [architecture ...]
+python -m benchmarks.estimate commands
 """
 
 import resource
@@ -11,6 +12,7 @@ import time
 import warnings
 from contextlib import contextmanager, nullcontext
 from itertools import product
+from pathlib import Path
 
 import torch
 import torch.distributed as dist
@@ -23,7 +25,7 @@ from autobatch.search.estimate import CONTEXT_BYTES, NCCL_BYTES
 from autobatch.strategies.checkpoint import blocks_of
 from benchmarks.tables import hardware, print_table
 from tests.rigs import card
-from tests.workloads import largest_passing, survives
+from tests.workloads import survives
 
 CARD = 16 * card.GiB
 DECODER = {"hidden_size": 2048, "intermediate_size": 5632, "num_hidden_layers": 4, "num_attention_heads": 32}
@@ -75,9 +77,9 @@ def as_one_of_eight(model):
 
 def compare(name, world_size):
     job = Job(name)
-    report = autobatch.estimate(
-        job.build, job.batch(2), step=job.loss, memory_limit=CARD, world_size=world_size, sharded=True, headroom=0
-    )
+    options = {"step": job.loss, "memory_limit": CARD, "world_size": world_size, "sharded": True}
+    report, usual = (autobatch.estimate(job.build, job.batch(2), headroom=share, **options) for share in (0, 0.05))
+    estimated = report.peak_bytes - report.breakdown.unused_reserved_bytes
     with torch.device("cuda"):
         model = job.build().train()
 
@@ -100,10 +102,10 @@ def compare(name, world_size):
         train(report.batch_size)
         peak = torch.cuda.max_memory_allocated()
         with card.leaving(CARD - CONTEXT_BYTES - NCCL_BYTES * (world_size > 1)):
-            low = report.batch_size * 3 // 4
-            step = max(report.batch_size // 64, 1)
-            size = low + step * largest_passing(lambda more: lasts(low + step * more), report.batch_size // step)
-    estimated = report.peak_bytes - report.breakdown.unused_reserved_bytes
+            has_lasted = ["yes" if lasts(each.batch_size) else "no" for each in (report, usual)]
+            # A size can fail where a larger one lasts, so scan down from one whose tensors alone overfill the card.
+            most = int(report.batch_size * (CARD - report.breakdown.other_processes_bytes) / estimated * 1.1)
+            size = next(rows for rows in range(most, 0, -max(most // 100, 1)) if lasts(rows))
     return {
         "model": f"{name}, {job.precision}",
         "ranks": world_size,
@@ -111,6 +113,8 @@ def compare(name, world_size):
         "size": report.batch_size,
         "true size": size,
         "size / true": round(report.batch_size / size, 2),
+        "it lasts": has_lasted[0],
+        "with the default headroom": has_lasted[1],
     }
 
 
@@ -129,11 +133,22 @@ def large():
     print(f"70B on 16 GPUs: size {report.batch_size}, in {time.perf_counter() - began:.0f} s and {mebibytes:.0f} MiB")
 
 
+def beside_accelerate(name="distilbert/distilgpt2"):
+    """Its figure is the same for every batch size and length."""
+    subprocess.run(
+        [Path(sys.executable).with_name("accelerate"), "estimate-memory", name, "--dtypes", "float32"], check=True
+    )
+    subprocess.run(
+        [sys.executable, "-m", "autobatch", "estimate", name, "--dtype", "float32", "--memory", "16GiB"], check=True
+    )
+
+
 def main():
+    if "commands" in sys.argv:
+        large()
+        return beside_accelerate()
     card.set_up()
     transformers.logging.set_verbosity_error()
-    if "large" in sys.argv:
-        return large()
     print(hardware())
     warnings.simplefilter("ignore")
     rows = []

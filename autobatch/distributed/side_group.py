@@ -12,6 +12,8 @@ from typing import Any
 import torch
 import torch.distributed as dist
 
+from autobatch.memory.storages import tensor_over
+
 _MOST_VALUES = 16
 _NEVER_SENT = 0  # a tag
 _FOREVER = timedelta(days=20)
@@ -40,11 +42,11 @@ class SideGroup:
         return result
 
     def send(self, buffer: Any, rank: int, tag: int) -> Any:
-        return self._backend.send([torch.frombuffer(buffer, dtype=torch.uint8)], rank, tag)
+        return self._backend.send([tensor_over(buffer)], rank, tag)
 
     def receive(self, buffer: Any, rank: int | None, tag: int) -> Any:
         """From any rank, if none is given."""
-        tensors = [torch.frombuffer(buffer, dtype=torch.uint8)]
+        tensors = [tensor_over(buffer)]
         return self._backend.recv_anysource(tensors, tag) if rank is None else self._backend.recv(tensors, rank, tag)
 
     def watch(self, on_broken: Callable[[], None]) -> threading.Thread:

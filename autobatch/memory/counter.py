@@ -10,8 +10,8 @@ from typing import Any
 import torch
 
 from autobatch.memory.forecast import BETWEEN_OPERATORS, Event, Trace
-from autobatch.memory.storages import storages_of
-from autobatch.torch_internals import OperatorMode, tensors_among
+from autobatch.memory.storages import storages_of, tensors_among
+from autobatch.torch_internals import OperatorMode
 
 
 class StorageCounter:

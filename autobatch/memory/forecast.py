@@ -46,6 +46,14 @@ class Trace:
             peak = max(peak, level)
         return peak
 
+    def drop_idle_operators(self) -> None:
+        """Forget those that allocated nothing. A first step runs more of them, and would not match later ones."""
+        used = sorted({event.operator for event in self.events} - {BETWEEN_OPERATORS})
+        index = {old: new for new, old in enumerate(used)}
+        self.operators = [self.operators[old] for old in used]
+        self.owners = {index[old]: owner for old, owner in self.owners.items() if old in index}
+        self.events = [event._replace(operator=index.get(event.operator, BETWEEN_OPERATORS)) for event in self.events]
+
     def summarize(self, operator: int, known: tuple[int, int] | None) -> tuple[int, int]:
         """Replace an operator's allocations by one block that it keeps and one that takes it to its peak.
 

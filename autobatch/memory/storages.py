@@ -6,6 +6,8 @@ import gc
 from collections import Counter
 from collections.abc import Iterable, Iterator
 from itertools import compress
+from typing import Any
+from weakref import WeakSet
 
 import torch
 from torch import Tensor, UntypedStorage
@@ -18,6 +20,23 @@ from autobatch.torch_internals import (
     use_count,
     without_torch_function,
 )
+
+_uncounted: WeakSet[UntypedStorage] = WeakSet()
+
+
+def tensor_over(buffer: Any, dtype: torch.dtype = torch.uint8) -> Tensor:
+    """A view of a Python buffer of ours. It takes nothing from torch's allocator, so `live_storages` leaves it out."""
+    tensor = torch.frombuffer(buffer, dtype=dtype)
+    _uncounted.add(tensor.untyped_storage())
+    return tensor
+
+
+def tensors_among(values: Any) -> list[Tensor]:
+    """The tensors in an operator's arguments or results. It runs for every operator, where a pytree is too slow."""
+    if isinstance(values, Tensor):
+        return [values]
+    inner = values.values() if isinstance(values, dict) else values if isinstance(values, list | tuple) else ()
+    return [tensor for value in inner for tensor in tensors_among(value)]
 
 
 def is_leaf(tensor: Tensor) -> bool:
@@ -83,7 +102,7 @@ def live_storages(device: torch.device, known: Iterable[Tensor] = ()) -> list[Un
     with without_torch_function():
         tensors = [*known, *compress(things, map(kinds.__contains__, map(type, things)))]  # there may be millions
         gradients = [tensor.grad for tensor in tensors if is_leaf(tensor) and tensor.grad is not None]
-        return storages_of(tensors + gradients, device)
+        return [storage for storage in storages_of(tensors + gradients, device) if storage not in _uncounted]
 
 
 def with_subclasses(kind: type) -> set[type]:

@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
 from dataclasses import replace
-from functools import partial
+from functools import cache, partial
 from typing import Any, Literal
 from unittest import mock
 
@@ -19,6 +19,7 @@ from autobatch.data.sources import ScanOptions, source_of
 from autobatch.distributed.model import WrappedModel
 from autobatch.errors import InvalidArgumentError
 from autobatch.memory.forecast import Curve, Forecast
+from autobatch.memory.simulation import would_fit
 from autobatch.memory.storages import clear_gradients, local_bytes
 from autobatch.report import Breakdown, Report
 from autobatch.report.advice import Evidence, advise
@@ -37,7 +38,8 @@ from autobatch.units import format_bytes
 
 # What a card gives to other things than tensors: the CUDA context with cuBLAS, and NCCL's buffers.
 CONTEXT_BYTES, NCCL_BYTES = 600 * 2**20, 400 * 2**20
-FRAGMENTATION = 0.03  # of the tensors' peak, with the allocator's rounding
+# Shares of the tensors' peak to allow for fragmentation. The first is taken at which the simulated allocator agrees.
+_FRAGMENTATION = [percent / 100 for percent in range(3, 52, 2)]
 _SIZES = (2, 3, 5)
 
 
@@ -114,6 +116,7 @@ def estimate(
             clear_gradients(trained)
 
         tracer.hold([*model.parameters(), *model.buffers()])
+        held_bytes = tracer.held_bytes
         forecast = tracer.forecast(model, run, [size * multiple_of for size in _SIZES], whole.end_trial)
         if forecast is None:
             raise InvalidArgumentError("The step runs other operators at each batch size, so no forecast can be made.")
@@ -123,7 +126,7 @@ def estimate(
             optimizer_bytes=local_bytes(state_of(whole.optimizers)),
             gathered_bytes=sum(wrapper.gathered_bytes() for wrapper in whole.model.wrappers),
         )
-        report = _report(forecast, parts, whole, settings, ranks)
+        report = _report(forecast, held_bytes, parts, whole, settings, ranks)
     if not report.batch_size:
         raise nothing_fits(report)
     return report
@@ -139,8 +142,9 @@ def _sharded(model: nn.Module, world_size: int, fake_mode: Any, tracer: ShapeTra
     resize = torch.UntypedStorage.resize_
 
     def counted_resize(storage: torch.UntypedStorage, nbytes: int) -> None:
-        resize(storage, nbytes)
-        tracer.add(storage)
+        with tracer.as_one_operator("empty.memory_format"):  # which is how FSDP's first step makes these storages
+            resize(storage, nbytes)
+            tracer.add(storage)
 
     dist.init_process_group("fake", rank=0, world_size=world_size, store=fake_store())
     try:
@@ -155,22 +159,31 @@ def _sharded(model: nn.Module, world_size: int, fake_mode: Any, tracer: ShapeTra
 
 
 def _report(
-    forecast: Forecast, parts: Breakdown, step: UndecoratedStep, settings: SearchSettings, ranks: _Ranks
+    forecast: Forecast,
+    held_bytes: int,
+    parts: Breakdown,
+    step: UndecoratedStep,
+    settings: SearchSettings,
+    ranks: _Ranks,
 ) -> Report:
     limit = settings.limit_bytes(None) or 0
     outside = CONTEXT_BYTES + NCCL_BYTES * (ranks.world_size > 1)
     buckets = parts.gradients_bytes if ranks.world_size > 1 and not ranks.sharded else 0  # DDP's
     tensors = replace(forecast, curves=[curve.plus(Curve(buckets)) for curve in forecast.curves])
-    curves = [Curve(outside).plus(curve, 1 + FRAGMENTATION) for curve in highest_curves(tensors)]
-    budget = settings.budget_bytes(limit) or 0
-    largest = settings.round_down(Forecast(curves).largest_batch_size(budget))
-    batch_size = min(largest, settings.round_down(settings.max_batch_size or largest))
-    batch_size = batch_size if batch_size >= settings.smallest_batch_size else 0
+    budget, highest = settings.budget_bytes(limit) or 0, highest_curves(tensors)
+    fits = cache(lambda size: would_fit(forecast.moves, size, budget - outside - buckets - held_bytes))
+    for fragmentation in _FRAGMENTATION:
+        curves = [Curve(outside).plus(curve, 1 + fragmentation) for curve in highest]
+        largest = settings.round_down(Forecast(curves).largest_batch_size(budget))
+        batch_size = min(largest, settings.round_down(settings.max_batch_size or largest))
+        batch_size = batch_size if batch_size >= settings.smallest_batch_size else 0
+        if not batch_size or fits(batch_size):
+            break
     shown = batch_size or settings.smallest_batch_size
     peak = int(tensors.peak_bytes(shown))
-    breakdown = parts.completed(peak, int(tensors.peak_bytes(0)), int(peak * FRAGMENTATION), outside)
+    breakdown = parts.completed(peak, int(tensors.peak_bytes(0)), int(peak * fragmentation), outside)
     missing = int(Forecast(curves).peak_bytes(shown)) - budget
-    allowances = f"{format_bytes(outside)} for CUDA itself and {FRAGMENTATION:.0%} for fragmentation"
+    allowances = f"{format_bytes(outside)} for CUDA itself and {fragmentation:.0%} for fragmentation"
     return Report(
         batch_size=batch_size,
         limited_by="memory_limit" if batch_size in (largest, 0) else "max_batch_size",

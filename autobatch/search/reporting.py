@@ -149,7 +149,9 @@ def _curves(model: Forecast | None, batch_size: int, usage: Usage) -> list[Curve
 def _output_notes(runner: TrialRunner, answer: Answer, usage: Usage) -> list[str]:
     sample_bytes, limit = runner.output_size.sample_bytes, answer.limit_bytes
     needed = sample_bytes * answer.batch_size
-    if not runner.step.is_in_users_loop or not (limit and answer.forecast) or (usage.peak_bytes or 0) + needed <= limit:
+    if not (runner.step.is_in_users_loop and needed and limit and answer.forecast):
+        return []
+    if (usage.peak_bytes or 0) + needed <= limit:
         return []
     curves = [curve.plus(Curve(0, sample_bytes)) for curve in _curves(answer.forecast, answer.batch_size, usage)]
     return [

@@ -15,8 +15,9 @@ from autobatch.errors import UnsupportedError
 from autobatch.memory import forecast
 from autobatch.memory.counter import StorageCounter
 from autobatch.memory.forecast import Forecast, Trace
-from autobatch.memory.storages import dense_parts
+from autobatch.memory.storages import dense_parts, tensors_among
 from autobatch.patching import patched
+from autobatch.recovery.compilation import garbage_collection_paused
 from autobatch.search.observers import modules_labelled
 from autobatch.strategies.analysis.sites import current_site
 from autobatch.torch_internals import (
@@ -26,7 +27,6 @@ from autobatch.torch_internals import (
     name_of_operator,
     own_buffers_of,
     own_parameters_of,
-    tensors_among,
 )
 
 # Results up to these sizes are really worked out, so that a step can branch on its masks, lengths and random draws.
@@ -65,16 +65,19 @@ class ShapeTracer(StorageCounter):
         self, model: nn.Module, run: Callable[[int], None], sizes: Iterable[int], reset: Callable[[], None]
     ) -> Forecast | None:
         """`run(batch_size)` is one step, from drawing the batch to the update, and `reset()` drops what it left."""
-        traces = {}
+        traces: dict[int, Trace] = {}
         for size in sizes:
+            if len(traces) == 2 and _grow_in_proportion(traces):
+                break
             reset()
             gc.collect()
             self.trace = traces[size] = Trace(self.held_bytes)
             try:
-                with modules_labelled(model, self.labelled), self.watch():
+                with garbage_collection_paused(), modules_labelled(model, self.labelled), self.watch():
                     run(size)
             finally:
                 self.trace = None
+            traces[size].drop_idle_operators()
         return forecast.fit(traces)
 
     def watch(self) -> OperatorMode:
@@ -91,6 +94,11 @@ class ShapeTracer(StorageCounter):
     def _storages(self, values: Any) -> list[UntypedStorage]:
         parts = (part for tensor in tensors_among(values) for part in dense_parts(tensor))
         return [part.untyped_storage() for part in parts]
+
+    def _run(self, operator: Any, args: Any, kwargs: dict[str, Any]) -> Any:
+        if operator.namespace == "prim" or (operator.is_view and name_of_operator(operator) != "lift_fresh"):
+            return operator(*args, **kwargs)  # half of all calls, and none allocates
+        return super()._run(operator, args, kwargs)
 
     def _call(self, operator: Any, args: Any, kwargs: dict[str, Any]) -> Any:
         if self.trace is not None and self._owner is not None:
@@ -113,6 +121,14 @@ class ShapeTracer(StorageCounter):
                 "and an estimate has only shapes. Give it a step without that line, or measure with autobatch.tune."
             ) from None
         return operator(*args, **kwargs) if not has_fakes and all(map(_is_small, tensors_among(result))) else result
+
+
+def _grow_in_proportion(traces: dict[int, Trace]) -> bool:
+    """Whether no block of two traces grows faster than the batch. Only one that does needs a third to be fitted."""
+    (small, first), (large, second) = traces.items()
+    low, high = ([event.nbytes for event in trace.events if event.nbytes > 0] for trace in (first, second))
+    is_alike = first.operators == second.operators and len(low) == len(high)
+    return is_alike and all(after * small <= before * large for before, after in zip(low, high, strict=True))
 
 
 def _is_small(tensor: Tensor) -> bool:

@@ -8,9 +8,9 @@ from weakref import WeakSet
 
 from torch import Tensor
 
-from autobatch.memory.storages import storages_of
+from autobatch.memory.storages import storages_of, tensors_among
 from autobatch.state.backup import Backup, as_bytes
-from autobatch.torch_internals import EagerOperatorMode, tensors_among, version_of, written_arguments
+from autobatch.torch_internals import EagerOperatorMode, version_of, written_arguments
 
 
 class CopyOnWrite:

@@ -66,6 +66,14 @@ def test_attention_keeps_no_matrix_of_scores():
     assert report.batch_size > 100  # one matrix of 32,768 tokens would take 4 GiB
 
 
+def test_a_tensor_for_each_pair_of_rows_is_seen_to_grow_faster():
+    def step(model, batch):
+        return (model(batch) @ model(batch).T).sum()
+
+    report = autobatch.estimate(lambda: torch.nn.Linear(4, 4), torch.ones(2, 4), step=step, memory_limit="16GiB")
+    assert 0.2 < 4 * report.batch_size**2 / 2**34 < 1
+
+
 def test_when_nothing_fits():
     with pytest.raises(autobatch.NothingFitsError, match=r"(?s)would fit.*FSDP saves") as raised:
         estimate(memory_limit="2GiB")

@@ -125,7 +125,7 @@ def test_an_error_in_a_trial_says_what_was_tried():
     model = wide()
     with pytest.raises(AssertionError) as raised:
         autobatch.tune(model, DataLoader(torch.randn(40, 16)), step=even)
-    assert re.search("batch of 3 rows.*multiple_of=", raised.value.__notes__[0])
+    assert re.search("batch of 3\\..*multiple_of=", raised.value.__notes__[0])
     with pytest.raises(RuntimeError) as raised:
         autobatch.tune(model, [(torch.randn(4, 3), torch.randn(4))])
     assert re.search(r"model\(batch\[0\]\).*step=", raised.value.__notes__[0])

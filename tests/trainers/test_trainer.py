@@ -2,6 +2,8 @@
 
 import json
 import os
+import subprocess
+import sys
 import tempfile
 from pathlib import Path
 from unittest import mock
@@ -19,7 +21,7 @@ from autobatch.step import update
 from autobatch.testing import inject_oom
 from autobatch.transformers import attach
 from tests.checks import assert_identical, assert_within_rounding, oom, weights
-from tests.rigs.pool import ROOT
+from tests.rigs.pool import ROOT, free_port, torchrun
 from tests.trainers import runs
 from tests.trainers.runs import assert_same_in_half_the_memory, causal, history, run
 
@@ -282,3 +284,21 @@ def test_fsdp_with_one_rank_failing_alone(version):
     trainer.train()
     assert WrappedModel(trainer.model_wrapped).is_sharded
     assert (handle.batch_size, trainer.state.global_step, handle.stats.recoveries > 0) == (8, 2, True)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("launcher", ["torchrun", "accelerate launch"])
+def test_from_a_launcher(launcher):
+    """Accelerate starts several processes only with `--multi_gpu`. With no GPU, they use gloo."""
+    accelerate = [sys.executable, "-m", "accelerate.commands.launch", "--multi_gpu", "--num_processes=2"]
+    prefix = torchrun(2) if launcher == "torchrun" else [*accelerate, f"--main_process_port={free_port()}"]
+    environment = {**os.environ, "OMP_NUM_THREADS": "1", "GLOO_SOCKET_IFNAME": "lo"}
+    finished = subprocess.run(
+        [*prefix, "-m", __name__], cwd=ROOT, env=environment, capture_output=True, text=True, timeout=250, check=False
+    )
+    assert (finished.returncode, finished.stdout.count("rank passed")) == (0, 2), finished.stderr
+
+
+if __name__ == "__main__":
+    test_ddp_with_one_rank_failing_alone()
+    print("rank passed")

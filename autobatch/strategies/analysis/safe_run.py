@@ -7,8 +7,9 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from autobatch.memory.storages import tensors_among
 from autobatch.strategies.analysis.sites import is_wrappers_own
-from autobatch.torch_internals import fake_tensor_mode, is_fake, name_of_operator, named_arguments, tensors_among
+from autobatch.torch_internals import fake_tensor_mode, is_fake, name_of_operator, named_arguments
 
 # What a random operator gives instead. Dropout keeps everything, and nothing is zero, so that every term counts.
 _FIXED = {"bernoulli": 1, "exponential": 1, "normal": 0.5, "randn": 0.5, "rand": 0.75, "uniform": 0.75, "poisson": 1}

@@ -16,7 +16,7 @@ from torch.overrides import TorchFunctionMode
 from torch.utils.weak import WeakIdKeyDictionary
 
 from autobatch.data.structure import Path, leaves
-from autobatch.memory.storages import dense_parts, storages_of
+from autobatch.memory.storages import dense_parts, storages_of, tensors_among
 from autobatch.state.backup import Backup
 from autobatch.strategies.analysis import operators
 from autobatch.strategies.analysis.safe_run import SafeRunner
@@ -27,7 +27,7 @@ from autobatch.strategies.analysis.sites import (
     is_in_compiled_code,
     is_wrappers_own,
 )
-from autobatch.torch_internals import OperatorMode, name_of_operator, named_arguments, tensors_among, written_arguments
+from autobatch.torch_internals import OperatorMode, name_of_operator, named_arguments, written_arguments
 
 _MOST_OPERATORS = 200_000
 _MOST_INDICES, MOST_CONSTANTS = 2**22, 64

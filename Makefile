@@ -31,8 +31,14 @@ bench: .venv-bench/installed
 	$(BENCH) -m benchmarks.guard
 	$(BENCH) $(TORCHRUN) -m benchmarks.guard
 	tests/rigs/with-referee $(BENCH) -m benchmarks.strategies
+	tests/rigs/with-referee $(BENCH) -m benchmarks.splitting
 	tests/rigs/with-referee $(BENCH) -m benchmarks.lengths
+	tests/rigs/with-referee $(BENCH) -m benchmarks.trainer
+	DRY_GPU_MIB=40960 $(DRY_GPU) $(BENCH) -m benchmarks.estimate
+	$(BENCH) -m benchmarks.estimate commands
 	$(BENCH) -m benchmarks.scaling
+	$(BENCH) -m benchmarks.searches
+	$(BENCH) $(TORCHRUN) -m benchmarks.searches
 	$(BENCH) -m benchmarks.traffic
 
 sweep: .venv-bench/installed

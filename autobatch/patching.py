@@ -57,3 +57,9 @@ def as_method(module: Any, function: Callable[..., Any]) -> Callable[..., Any]:
         return function(*args, **kwargs)
 
     return types.MethodType(forward, module)
+
+
+def for_this_thread(hook: Callable[..., None]) -> Callable[..., None]:
+    """A module's hook that ignores the calls of other threads, which may share the model, as in a server."""
+    thread = threading.get_ident()
+    return lambda *args: hook(*args) if threading.get_ident() == thread else None

@@ -35,7 +35,7 @@ def require(owner: object, names: str) -> None:
 require(torch, "_C._has_storage _C._storage_Use_Count _C.DisableTorchFunction nn.modules.batchnorm._BatchNorm")
 require(torch.utils, "_python_dispatch.TorchDispatchMode _python_dispatch.is_traceable_wrapper_subclass")
 require(torch._C, "_get_dispatch_mode _TorchDispatchModeKey.FAKE")
-require(Tensor, "_version _base _indices _values _backward_hooks _post_accumulate_grad_hooks")
+require(Tensor, "_version _fix_weakref _base _indices _values _backward_hooks _post_accumulate_grad_hooks")
 require(type("Function", (torch.autograd.Function,), {}), "_backward_cls._forward_cls")
 require(UntypedStorage, "_cdata")
 require(torch.ops.aten.add.Tensor, "_schema")
@@ -56,6 +56,12 @@ own_buffers_of: Callable[[nn.Module], dict[str, Any]] = operator.attrgetter("_bu
 def sparse_parts(tensor: Tensor) -> tuple[Tensor, Tensor]:
     """The indices and values of a COO tensor, also if it is not coalesced."""
     return tensor._indices(), tensor._values()
+
+
+def held(tensor: Tensor) -> Tensor:
+    """For a tensor from the garbage collector. Older torches would free it under us if only C++ had held it."""
+    tensor._fix_weakref()  # type: ignore[attr-defined]
+    return tensor
 
 
 def use_count(storage: UntypedStorage) -> int:

@@ -1,4 +1,4 @@
-"""The `cuda` tests and the benchmarks on a real card, with cuDNN and Inductor, as one table.
+"""The `cuda` tests and the benchmarks on a real card, with cuDNN, Inductor and NCCL, as one table.
 
 python -m benchmarks.gpu_check [part ...]
 
@@ -13,7 +13,7 @@ import time
 import torch
 
 import autobatch
-from benchmarks import compiled, finders, guard
+from benchmarks import compiled, estimate, finders, guard
 from benchmarks.tables import hardware, print_table
 from tests.rigs import card
 from tests.workloads import survives
@@ -80,6 +80,13 @@ def inductor():
     yield "The same under `train_step`, at three times that size", marked(result, step.stats.split_steps == 12)
 
 
+def estimates():
+    for name, ranks in (("llama", 1), ("llama", 8), ("t5", 1), ("vit", 1), ("resnet", 1)):
+        row = estimate.compare(name, ranks)
+        is_near = abs(row["peak / true"] - 1) <= 0.05 and abs(row["size / true"] - 1) <= 0.1
+        yield f"`estimate` for {row.pop('model')}", marked(listed(row), is_near)
+
+
 def overhead():
     net = guard.network(2048).cuda()
     row = guard.decorated("", net, net, 0.02, 300, 2048, "cuda")
@@ -94,7 +101,7 @@ def main():
         sys.exit("gpu-check needs a GPU of 40 GB or more.")
     card.set_up()
     logging.getLogger("autobatch").setLevel(logging.ERROR)
-    parts = {part.__name__: part for part in (cuda_tests, side_by_side, cudnn, inductor, overhead)}
+    parts = {part.__name__: part for part in (cuda_tests, side_by_side, cudnn, inductor, estimates, overhead)}
     began, rows = time.perf_counter(), []
     for name in sys.argv[1:] or parts:
         for check, result in parts[name]():

@@ -18,7 +18,7 @@ for name in ("lightning.pytorch", "lightning.fabric", "torch_max_mem", "transfor
 warnings.simplefilter("ignore")
 
 
-class _Module(lightning.LightningModule):
+class Module(lightning.LightningModule):
     def __init__(self, work):
         super().__init__()
         self.model, self.work, self.batch_size = work.model, work, 2
@@ -40,7 +40,7 @@ def _tuner(mode):
         with tempfile.TemporaryDirectory() as folder:
             trainer = lightning.Trainer(accelerator=device.type, devices=1, default_root_dir=folder, **quiet)
             try:
-                return Tuner(trainer).scale_batch_size(_Module(work), mode=mode, margin=0, max_val=len(work.dataset))
+                return Tuner(trainer).scale_batch_size(Module(work), mode=mode, margin=0, max_val=len(work.dataset))
             finally:
                 work.model.to(device).zero_grad()
 

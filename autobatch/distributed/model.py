@@ -2,12 +2,10 @@
 
 from __future__ import annotations
 
-import gc
 import sys
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
 from functools import cached_property
-from itertools import compress
 from typing import Any
 
 import torch
@@ -19,7 +17,7 @@ from autobatch.distributed.wrapper import Slot, Wrapper
 from autobatch.errors import InvalidArgumentError, UnsupportedError
 from autobatch.memory.backends import memory_of
 from autobatch.memory.device import DeviceMemory
-from autobatch.memory.storages import clear_gradients, with_subclasses
+from autobatch.memory.storages import clear_gradients, live_instances
 from autobatch.torch_internals import submodules_of
 
 
@@ -124,8 +122,7 @@ def live_wrapped_modules() -> list[nn.Module]:
     """Every DDP or FSDP module of this process."""
     kinds, fsdp = [nn.parallel.DistributedDataParallel], sys.modules.get("torch.distributed.fsdp")
     kinds += [fsdp.FullyShardedDataParallel, fsdp.FSDPModule] if fsdp else []
-    things, wanted = gc.get_objects(), set().union(*map(with_subclasses, kinds))
-    return list(compress(things, map(wanted.__contains__, map(type, things))))
+    return live_instances(*kinds)
 
 
 def unwrapped(module: nn.Module) -> nn.Module:

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import threading
 from array import array
+from collections import deque
 from collections.abc import Callable, Sequence
 from contextlib import suppress
 from datetime import timedelta
@@ -29,11 +30,14 @@ class SideGroup:
         self._backend: Any = dist.ProcessGroupGloo(store, rank, world_size, timeout)
         self.rank, self.others = rank, [(rank + step) % world_size for step in range(1, world_size)]
         self.is_broken = False
+        # Or gloo's thread would free them, which in torch 2.9 corrupts the heap if the live tensors are being counted.
+        self._recent: deque[torch.Tensor] = deque(maxlen=8)
 
     def all_reduce_max(self, values: Sequence[int]) -> Callable[[], list[int]]:
         """Start the all-reduce. Returns a function that waits for the largest of each value."""
         numbers = array("q", [*values, *[0] * (_MOST_VALUES - len(values))])
-        work = self._backend.allreduce(torch.frombuffer(numbers, dtype=torch.int64), dist.ReduceOp.MAX)
+        self._recent.append(tensor := torch.frombuffer(numbers, dtype=torch.int64))
+        work = self._backend.allreduce(tensor, dist.ReduceOp.MAX)
 
         def result() -> list[int]:
             work.wait()

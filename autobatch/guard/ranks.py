@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import logging
-import threading
 from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
 from functools import partial
@@ -20,6 +19,7 @@ from autobatch.distributed.coordinator import ALONE, current_coordinator, has_ot
 from autobatch.distributed.ddp import Ddp
 from autobatch.distributed.model import live_wrapped_modules, wrappers_of
 from autobatch.errors import UnsupportedError
+from autobatch.patching import for_this_thread
 from autobatch.step.base import Step
 
 logger = logging.getLogger("autobatch")
@@ -126,11 +126,5 @@ class Ranks:
 
 
 def _before_call(module: nn.Module, action: Callable[[nn.Module], None]) -> AbstractContextManager[object]:
-    thread = threading.get_ident()
-
-    @torch.compiler.disable  # type: ignore[untyped-decorator]
-    def hook(module: nn.Module, _: object) -> None:
-        if threading.get_ident() == thread:
-            action(module)
-
+    hook = torch.compiler.disable(for_this_thread(lambda module, _: action(module)))
     return module.register_forward_pre_hook(hook, prepend=True)

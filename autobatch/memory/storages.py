@@ -14,6 +14,7 @@ from torch import Tensor, UntypedStorage
 
 from autobatch.torch_internals import (
     has_storage,
+    held,
     is_fake,
     is_wrapper_subclass,
     sparse_parts,
@@ -98,12 +99,17 @@ def live_storages(device: torch.device, known: Iterable[Tensor] = ()) -> list[Un
 
     After `gc.freeze()`, the tensors from before it are found only if they are `known`.
     """
-    things, kinds = gc.get_objects(), with_subclasses(Tensor)
     with without_torch_function():
-        tensors = [*known, *compress(things, map(kinds.__contains__, map(type, things)))]  # there may be millions
+        tensors = [*known, *map(held, live_instances(Tensor))]
         gradients = [tensor.grad for tensor in tensors if is_leaf(tensor) and tensor.grad is not None]
         return [storage for storage in storages_of(tensors + gradients, device) if storage not in _uncounted]
 
 
-def with_subclasses(kind: type) -> set[type]:
-    return {kind}.union(*map(with_subclasses, kind.__subclasses__()))
+def live_instances(*kinds: type) -> list[Any]:
+    """Those that the garbage collector knows of. It runs no Python for each object, since there may be millions."""
+    things, wanted = gc.get_objects(), set().union(*map(_with_subclasses, kinds))
+    return list(compress(things, map(wanted.__contains__, map(type, things))))
+
+
+def _with_subclasses(kind: type) -> set[type]:
+    return {kind}.union(*map(_with_subclasses, kind.__subclasses__()))

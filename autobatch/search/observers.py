@@ -5,6 +5,7 @@ from __future__ import annotations
 import re
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
+from functools import partial
 from typing import Any
 
 import torch
@@ -13,6 +14,7 @@ from torch import Tensor, nn
 from autobatch.data.structure import tensors_in
 from autobatch.distributed.model import WrappedModel
 from autobatch.memory.storages import local_bytes
+from autobatch.patching import for_this_thread
 from autobatch.step.autograd import leaves_behind, on_backward
 
 _WRAPPER_NAMES = re.compile(r"\b(_orig_mod|_fsdp_wrapped_module|_checkpoint_wrapped_module)(\.|$)")
@@ -28,7 +30,7 @@ def modules_labelled(model: nn.Module, labelled: Callable[[str], Any]) -> Iterat
         if running:
             running.pop().__exit__(None, None, None)
 
-    def enter(label: str) -> None:
+    def enter(label: str, *_: object) -> None:
         running.append(labelled(label))
         running[-1].__enter__()
 
@@ -37,8 +39,8 @@ def modules_labelled(model: nn.Module, labelled: Callable[[str], Any]) -> Iterat
             label = _LAYER_NUMBER.sub("*", _WRAPPER_NAMES.sub("", name).rstrip("."))
             if label and not isinstance(module, torch.jit.ScriptModule):
                 label = f"{label} ({type(module).__name__})"
-                hooks.enter_context(module.register_forward_pre_hook(lambda *_, label=label: enter(label)))
-                hooks.enter_context(module.register_forward_hook(leave, always_call=True))
+                hooks.enter_context(module.register_forward_pre_hook(for_this_thread(partial(enter, label))))
+                hooks.enter_context(module.register_forward_hook(for_this_thread(leave), always_call=True))
         yield
 
 

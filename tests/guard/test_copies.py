@@ -4,6 +4,7 @@ import copy
 import pickle
 import subprocess
 import sys
+from concurrent.futures import ThreadPoolExecutor
 
 import cloudpickle
 import pytest
@@ -143,3 +144,18 @@ sys.stdout.buffer.write(cloudpickle.dumps(double))
 def test_a_step_of_the_main_script_can_be_sent_to_another_process():
     sent = subprocess.run([sys.executable, "-c", SCRIPT], cwd=ROOT, capture_output=True, timeout=100, check=True)
     assert pickle.loads(sent.stdout)(torch.ones(1)) == 2
+
+
+def test_another_thread_may_use_the_model_while_a_step_is_analysed():
+    model, batch = mlp(), batch_of(16)[0]
+
+    def predict(inputs):
+        with ThreadPoolExecutor() as pool:
+            pool.submit(model, batch[:1]).result()
+        return model(inputs)
+
+    step = autobatch.infer_step(model)(predict)
+    with inject_oom(model[0], above=4) as fault:
+        outputs = step(batch)
+    assert (bool(fault.fired), step.stats.inexact_steps, step.strategy) == (True, 0, "accumulate")
+    assert_within_rounding(outputs, model(batch))

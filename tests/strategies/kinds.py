@@ -100,6 +100,12 @@ def own_mask(model, batch):
 
 
 @kind("accumulate")
+def all_tokens_less_the_ignored_ones(model, batch):
+    is_ignored = batch["mask"] == 0
+    return each_token(model, batch).sum() / (is_ignored.numel() - is_ignored.sum()).clamp(min=1)
+
+
+@kind("accumulate")
 def clamped_count_with_a_loss_where_nothing_counts(model, batch):
     return each_token(model, batch).sum() / batch["mask"].sum().clamp(min=1)
 

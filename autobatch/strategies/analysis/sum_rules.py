@@ -26,7 +26,7 @@ def follow_sums(pair: Pair) -> Value | list[Value] | None:
         return None
     first = live[0].value
     if pair.changed_numbers():
-        return mixed(op, "depends on the number of rows")
+        return first if _adds_a_count(pair, live) else mixed(op, "depends on the number of rows")
     if first.kind is Kind.ROWS and len(live) == 1 and name in _LINEAR - {"mean"}:
         return follow_rows(pair)
     if any(pair.axis(index) is not None for index in range(len(op.outputs))):
@@ -43,6 +43,15 @@ def follow_sums(pair: Pair) -> Value | list[Value] | None:
     # A mean lies between its parts, and a count is zero only if they all are, so such tests agree with theirs.
     is_same = name in _FINITE or (name in _COMPARISONS and (bool(first.denominators) or _is_against_zero(pair, live)))
     return replace(mixed(op, "is not linear in a sum over the batch"), is_same_in_parts=is_same)
+
+
+def _adds_a_count(pair: Pair, live: list[Input]) -> bool:
+    """As in `mask.numel() - mask.sum()`, where the number is itself a sum over the rows."""
+    small, large = pair.small.arguments, pair.large.arguments
+    is_sum = pair.large.name in ("add", "sub", "rsub") and [each.value for each in live] == [Value(Kind.SUM)]
+    if not is_sum or len(pair.inputs) > 1 or small.get("alpha") != large.get("alpha") or pair.axis() is not None:
+        return False
+    return pair.sizes.grows(small["other"], large["other"])
 
 
 def _is_against_zero(pair: Pair, live: list[Input]) -> bool:

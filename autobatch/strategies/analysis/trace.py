@@ -17,6 +17,7 @@ from torch.utils.weak import WeakIdKeyDictionary
 
 from autobatch.data.structure import Path, leaves
 from autobatch.memory.storages import dense_parts, storages_of, tensors_among
+from autobatch.patching import for_this_thread
 from autobatch.state.backup import Backup
 from autobatch.strategies.analysis import operators
 from autobatch.strategies.analysis.safe_run import SafeRunner
@@ -137,8 +138,10 @@ class Trace:
 
         with ExitStack() as stack:
             for module in modules:  # innermost among the hooks, since it is `forward` alone that a strategy replaces
-                stack.enter_context(module.register_forward_pre_hook(enter, with_kwargs=True))
-                stack.enter_context(module.register_forward_hook(leave, prepend=True, with_kwargs=True))
+                stack.enter_context(module.register_forward_pre_hook(for_this_thread(enter), with_kwargs=True))
+                stack.enter_context(
+                    module.register_forward_hook(for_this_thread(leave), prepend=True, with_kwargs=True)
+                )
             stack.enter_context(_MethodMode(self))
             stack.enter_context(OperatorMode(self._run, sees_shards=True))
             yield

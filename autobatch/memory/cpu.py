@@ -100,7 +100,7 @@ class CpuMemory(DeviceMemory):
             update()
             return
         try:
-            with torch.autograd.profiler.record_function(profiler.UPDATE):
+            with profiler.as_one_operator(profiler.UPDATE):
                 torch.empty(1, device=self.device)  # marks its place among the allocations
                 if self._update_bytes is None:
                     update()

@@ -19,6 +19,7 @@ _ALLOCATION = "[memory]"
 def is_busy() -> bool:
     """Whether the user is profiling. A second profiler would end their recording."""
     require(torch.autograd, "_profiler_enabled _prepare_profiler _enable_profiler _disable_profiler")
+    require(torch.autograd, "_enable_record_function")
     require(torch._C, "_profiler.RecordScope _profiler._ExtraFields_TorchOp")
     return bool(torch.autograd._profiler_enabled())
 
@@ -38,6 +39,17 @@ def recording(trace: Trace, *, name_operators: bool) -> Iterator[None]:
         result = torch.autograd._disable_profiler()
         roots = sorted(result.experimental_event_tree(), key=lambda event: event.start_time_ns)
         _read(roots, trace, {}, BETWEEN_OPERATORS)
+
+
+@contextmanager
+def as_one_operator(name: str) -> Iterator[None]:
+    """Record the enclosed allocations but not the operators, of which an update runs dozens for each parameter."""
+    with torch.autograd.profiler.record_function(name):
+        try:
+            torch.autograd._enable_record_function(False)
+            yield
+        finally:
+            torch.autograd._enable_record_function(True)
 
 
 @contextmanager

@@ -10,13 +10,15 @@ _DRAWS_TO_NOTICE, _DRAWS = 8, 48
 
 def fix_dearest_draw(runner: TrialRunner, first: Measurement) -> bool:
     """Repeat the first probe with other random numbers. Returns whether its cost varied."""
-    costs: list[tuple[float, Restore]] = [(_cost(first), runner.state.restore_generators)]
-    last = first
-    while len(costs) < (_DRAWS if _varies(costs) else _DRAWS_TO_NOTICE) and last.generators_after is not None:
-        runner.before_draw = before = last.generators_after
+    costs: list[tuple[float, Restore]] = []
+    # The first draw is made again too: its own probe did not set the generators, and may have filled caches.
+    before: Restore | None = runner.state.restore_generators
+    while before is not None and len(costs) < (_DRAWS if _varies(costs) else _DRAWS_TO_NOTICE):
+        runner.before_draw = before
         last = runner.run(Measurement(first.request))
         runner.measurements.pop()
         costs.append((_cost(last), before))
+        before = last.generators_after
     runner.before_draw = max(costs, key=lambda each: each[0])[1] if _varies(costs) else None
     if runner.before_draw is not None:
         runner.notes.append(
@@ -27,7 +29,7 @@ def fix_dearest_draw(runner: TrialRunner, first: Measurement) -> bool:
 
 
 def _varies(costs: list[tuple[float, Restore]]) -> bool:
-    return max(cost for cost, _ in costs) > min(cost for cost, _ in costs)
+    return len({cost for cost, _ in costs}) > 1
 
 
 def _cost(measurement: Measurement) -> float:

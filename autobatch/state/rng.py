@@ -29,7 +29,8 @@ class RandomGenerators:
 
     def positions_outside_torch(self) -> bytes:
         """Changes whenever one of Python's or NumPy's generators is drawn from."""
-        owners = [*self._outside_torch, *filter(None, [sys.modules.get("numpy.random")])]
+        # NumPy imports its generator at first use. Done here, that cannot be mistaken for a draw later.
+        owners = [*self._outside_torch, *filter(None, [getattr(sys.modules.get("numpy"), "random", None)])]
         return pickle.dumps([_saver_of(owner)().args[-1] for owner in owners])  # type: ignore[attr-defined]
 
     def save(self) -> Restore:

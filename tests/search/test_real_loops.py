@@ -4,6 +4,8 @@ import gc
 import json
 import random
 import re
+import subprocess
+import sys
 from unittest import mock
 
 import pytest
@@ -106,6 +108,29 @@ def test_a_random_cost_is_sized_by_the_dearest_draw(source):
     assert varying.batch_size == pytest.approx(dearest.batch_size, abs=1)
     assert ("dearest" in str(varying), "dearest" in str(dearest)) == (True, False)
     assert_identical(state_of(model), before)
+
+
+def test_random_numbers_that_change_no_cost_are_not_reported():
+    model, calls = wide(), []
+
+    def step(batch):
+        calls.append(len(batch))
+        return model(batch * random.random()).mean()
+
+    assert "dearest" not in str(autobatch.tune(model, DataLoader(torch.randn(64, 16)), step=step))
+    assert len(calls) < 20
+
+
+def test_importing_numpys_generator_is_not_a_draw():
+    program = """
+import sys, torch
+from autobatch.state.rng import RandomGenerators
+assert "numpy.random" not in sys.modules
+before = RandomGenerators([]).positions_outside_torch()
+import numpy.random
+print(RandomGenerators([]).positions_outside_torch() == before)
+"""
+    assert subprocess.check_output([sys.executable, "-c", program], text=True, timeout=100) == "True\n"
 
 
 @pytest.mark.parametrize(("drop_last", "expected"), [(False, 9), (True, 10)])

@@ -25,6 +25,10 @@ def run_page(name):
     names = {"autobatch": autobatch, "torch": torch, "F": F, "DataLoader": DataLoader, "device": "cpu"}
     names |= {"model": model, "loader": loader, "optimizer": torch.optim.AdamW(model.parameters())}
     assert snippets(name)
+    if "attach(trainer)" in PAGES[name].read_text():
+        from tests.trainers.runs import causal  # the other pages also run without Transformers
+
+        names["trainer"] = causal()
     for index, snippet in enumerate(snippets(name)):
         exec(compile(snippet, f"{name}, snippet {index + 1}", "exec"), names)
 

@@ -135,6 +135,9 @@ def test_a_real_failure_in_fsdp1s_lazy_set_up_is_recovered():
 @pytest.mark.parametrize("name", ["ddp", "fsdp1-half", "fsdp1-offload", "fsdp2", "fsdp2-offload"])
 def test_the_gpus_memory_returns_to_its_level(name):
     def level():
+        # NCCL holds a finished collective's tensors until its watchdog has seen that, and another collective begins.
+        dist.group.WORLD._wait_for_pending_works()
+        dist.all_reduce(torch.zeros(1, device="cuda"))
         torch.cuda.synchronize()
         return torch.cuda.memory_stats()["requested_bytes.all.current"]
 

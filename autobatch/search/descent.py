@@ -116,11 +116,19 @@ def probe(runner: TrialRunner, settings: SearchSettings) -> Forecast | None:
 
 def confirm(runner: TrialRunner, settings: SearchSettings, own: Answer, coordinator: Coordinator) -> Answer:
     """The answer for every rank. Trials alone leave out the back end's buffers, so it is run together. Collective."""
-    (smallest,) = coordinator.all_reduce_max(-(own.batch_size * coordinator.world_size + coordinator.rank))
+    at_answer = [each for each in runner.measurements if each.request == Request(own.batch_size)]
+    own_first = (at_answer and at_answer[-1].first_step_size) or 0
+    smallest, most_first, least_first = coordinator.all_reduce_max(
+        -(own.batch_size * coordinator.world_size + coordinator.rank), own_first, -own_first
+    )
     batch_size, tightest_rank = divmod(-smallest, coordinator.world_size)
+    # A first step that could be small on every rank alone can be small here too.
+    first_step_size = own_first if most_first == -least_first else 0
     controller = Controller(settings, batch_size, None, is_confirming=True)
     while (request := controller.next_request()) is not None:
-        failure = run_together(runner, settings, own.limit_bytes, request.batch_size, coordinator).failure
+        size = request.batch_size
+        first = min(first_step_size, size) or None
+        failure = run_together(runner, settings, own.limit_bytes, size, coordinator, first_step_size=first).failure
         controller.record(Outcome(request, failure is None, None))
         if failure is not None:
             (tightest_rank,) = coordinator.all_reduce_max(coordinator.rank if failure.is_own else -1)
@@ -132,10 +140,16 @@ def confirm(runner: TrialRunner, settings: SearchSettings, own: Answer, coordina
 
 
 def run_together(
-    runner: TrialRunner, settings: SearchSettings, limit: int | None, batch_size: int, coordinator: Coordinator
+    runner: TrialRunner,
+    settings: SearchSettings,
+    limit: int | None,
+    batch_size: int,
+    coordinator: Coordinator,
+    *,
+    first_step_size: int | None = None,
 ) -> Measurement:
     """One trial with real collectives, and a second if any rank compiled in the first. Collective."""
-    first = runner.run(Measurement(Request(batch_size), settings.budget_bytes(limit)), coordinator)
+    first = runner.run(Measurement(Request(batch_size), settings.budget_bytes(limit), first_step_size), coordinator)
     if first.failure is None and coordinator.all_reduce_max(_needs_repeat(runner, first))[0]:
         return runner.run(_repeat_of(first, limit), coordinator)
     return first

@@ -63,6 +63,27 @@ def test_the_size_suits_the_tightest_rank(name, is_told):
     assert report.peak_bytes == pytest.approx(peak - leaked, rel=0.05)
 
 
+@pytest.mark.ranks(2)
+@pytest.mark.parametrize("name", slow_but_for_plain(CONFIGURATIONS))
+@pytest.mark.parametrize("one_rank_keeps_outputs", [False, True])
+@offload_on_cpu()
+def test_the_first_step_together_is_small_only_if_it_can_be_on_every_rank(name, one_rank_keeps_outputs):
+    model, net, optimizer = build(name)
+    sizes_together = []
+
+    def step(batch):
+        output, ranks = model(batch), torch.ones(1)
+        dist.all_reduce(ranks)
+        if ranks > 1:
+            sizes_together.append(len(batch))
+        if one_rank_keeps_outputs and dist.get_rank():
+            net.kept = output.detach().clone()
+        return output.square().mean()
+
+    assert autobatch.find_batch_size(model, DataLoader(batch_for(0, 100)), step=step, optimizer=optimizer) == 100
+    assert everyones(sizes_together) == [[100 if one_rank_keeps_outputs else 2, 100]] * 2
+
+
 @pytest.mark.slow
 @pytest.mark.ranks(3)
 @pytest.mark.parametrize("edge", [90, 55])

@@ -29,13 +29,14 @@ class CpuMemory(DeviceMemory):
         self._storages: list[tuple[weakref.ref[UntypedStorage], int]] = []
         self._in_use_bytes: int | None = None
         self._limit_bytes: int | None = None
-        self._granted_bytes = 0
+        self._total_bytes = self._granted_bytes = 0
         self._counter: StorageCounter | None = None
         self._is_tracing = False
         self._update_bytes: tuple[int, int] | None = None  # what the first traced update kept, and its peak
 
     def total_bytes(self) -> int:
-        return host.total_bytes()
+        self._total_bytes = self._total_bytes or host.total_bytes()  # each reading opens the cgroups' files
+        return self._total_bytes
 
     def limit_bytes(self) -> int:
         if self._limit_bytes is None:

@@ -101,7 +101,8 @@ def main():
         sys.exit("gpu-check needs a GPU of 40 GB or more.")
     card.set_up()
     logging.getLogger("autobatch").setLevel(logging.ERROR)
-    parts = {part.__name__: part for part in (cuda_tests, side_by_side, cudnn, inductor, estimates, overhead)}
+    # Inductor goes last, because it leaves a model on the card, which would count in later peaks.
+    parts = {part.__name__: part for part in (cuda_tests, side_by_side, cudnn, estimates, overhead, inductor)}
     began, rows = time.perf_counter(), []
     for name in sys.argv[1:] or parts:
         for check, result in parts[name]():

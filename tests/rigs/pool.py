@@ -32,7 +32,9 @@ def launcher(rig, has_ranks=False):
     """The command prefix that loads the rig. Skips the test where it cannot run."""
     import torch
 
-    if rig == "cuda" and torch.cuda.is_available():
+    from tests.rigs import card
+
+    if rig == "cuda" and card.is_real():
         return []
     if sys.platform != "linux" or not shutil.which("cc"):
         pytest.skip("the rigs need Linux and a C compiler" + (", and there is no GPU" if rig == "cuda" else ""))

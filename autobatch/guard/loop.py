@@ -33,6 +33,7 @@ from autobatch.strategies.accumulate import accumulate, run_whole
 from autobatch.strategies.errors import NotExact
 from autobatch.strategies.joining import Joiner, Rule
 from autobatch.strategies.plan import WHOLE, applied
+from autobatch.strategies.recompute import checkpoints_freed_on_error
 from autobatch.torch_internals import scaler_stages, version_of
 
 logger = logging.getLogger("autobatch")
@@ -170,7 +171,8 @@ class Guard:
         changes = nullcontext() if analysis is None or plan == WHOLE else applied(plan, part, analysis, state)
         frugal = nullcontext() if plan == WHOLE else step.frugal()
         ranks = self._ranks.watching(part, is_as_in_plain_torch=plan == WHOLE and not progress.is_retry)
-        with self._saver.watching(state, is_retry=progress.is_retry), ranks, updates, changes, frugal:
+        writes = self._saver.watching(state, is_retry=progress.is_retry)
+        with checkpoints_freed_on_error(), writes, ranks, updates, changes, frugal:
             if order.micro_batches == 1 or analysis is None:
                 result = _Result(run_whole(step, part))
             else:

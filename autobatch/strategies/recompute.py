@@ -4,9 +4,11 @@ from __future__ import annotations
 
 from collections.abc import Callable, Collection, Iterator, Sequence
 from contextlib import contextmanager
+from contextvars import ContextVar
 from dataclasses import dataclass
 from itertools import count
 from typing import Any
+from weakref import WeakSet
 
 import torch
 from torch import Tensor, nn
@@ -27,6 +29,37 @@ class _Slot:
 
     def __init__(self, index: int) -> None:
         self.index = index
+
+
+@dataclass(eq=False)
+class _Kept:
+    """What a call's recomputation needs beside its tensors."""
+
+    template: Any  # the arguments, with a `_Slot` for each tensor
+    state: ModuleState
+    generators: RandomGenerators
+
+
+_kept_in_attempt: ContextVar[WeakSet[_Kept] | None] = ContextVar("kept_in_attempt", default=None)
+
+
+@contextmanager
+def checkpoints_freed_on_error() -> Iterator[None]:
+    """Let go of what the enclosed forward passes have kept for recomputation, if an error ends the block.
+
+    An argument such as a cache of keys and values holds the graph that holds it. Backward would have broken that
+    cycle, and the garbage collector cannot see it.
+    """
+    all_kept = WeakSet[_Kept]()
+    token = _kept_in_attempt.set(all_kept)
+    try:
+        yield
+    except BaseException:
+        for kept in list(all_kept):
+            vars(kept).clear()
+        raise
+    finally:
+        _kept_in_attempt.reset(token)
 
 
 @dataclass(frozen=True)
@@ -50,10 +83,11 @@ class Recompute:
             if opaque
             else []
         )
-        state = ModuleState(modules, self.changing, others)
         held = [value for module in modules for value in vars(module).values() if is_generator(type(value))]
-        generators = RandomGenerators([], [*held, *others])
-        restore_generators = generators.save()
+        kept = _Kept(template, ModuleState(modules, self.changing, others), RandomGenerators([], [*held, *others]))
+        if (all_kept := _kept_in_attempt.get()) is not None:
+            all_kept.add(kept)
+        restore_generators = kept.generators.save()
         weights = [
             (each, version_of(each))
             for module in modules
@@ -69,8 +103,10 @@ class Recompute:
                 return function(*own_args, **own_kwargs)
             if any(version_of(weight) != version for weight, version in weights):
                 raise CannotRecompute("weights are changed between the forward and the backward pass")
-            with _as_before(state, generators, restore_generators):
-                own_args, own_kwargs = map_leaves(lambda x: given[x.index] if isinstance(x, _Slot) else x, template)
+            with _as_before(kept.state, kept.generators, restore_generators):
+                own_args, own_kwargs = map_leaves(
+                    lambda leaf: given[leaf.index] if isinstance(leaf, _Slot) else leaf, kept.template
+                )
                 return function(*own_args, **own_kwargs)
 
         output = checkpoint(run, *tensors, use_reentrant=False)

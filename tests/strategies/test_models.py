@@ -2,6 +2,7 @@
 
 import copy
 import gc
+import weakref
 
 import pytest
 import torch
@@ -163,6 +164,29 @@ def test_one_long_row_with_dropout_and_a_cache_of_keys_and_values():
     assert (
         within(0.4, model, lambda model, ids: model(ids, labels=ids, use_cache=True).loss, ids).strategy == "checkpoint"
     )
+
+
+@pytest.mark.parametrize("route", ["strategy", "by hand", "search"])
+def test_a_failed_attempt_with_checkpoints_and_a_cache_frees_its_activations(route):
+    model, ids, keys = llama().train(), torch.randint(64, (1, 16)), []
+
+    def loss(ids):
+        output = model(ids, labels=ids, use_cache=True)
+        is_checkpointed = "forward" in vars(model.model.layers[0])
+        if is_checkpointed and not keys:
+            keys.append(weakref.ref(output.past_key_values.layers[0].keys))
+        elif is_checkpointed:
+            return output.loss
+        raise torch.OutOfMemoryError("CUDA out of memory.")
+
+    if route != "strategy":
+        autobatch.checkpoint_activations(model, model.model.layers)
+    if route == "search":
+        autobatch.find_batch_size(model, torch.utils.data.DataLoader(ids.expand(4, -1)), step=loss)
+    else:
+        autobatch.train_step(model)(loss)(ids)
+    gc.collect()
+    assert [each() is None for each in keys] == [True]
 
 
 @pytest.mark.referee

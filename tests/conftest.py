@@ -47,6 +47,8 @@ def pytest_pyfunc_call(pyfuncitem):
     if not (ranks or cuda or referee):
         return None
     key = ("cuda" if cuda else "referee", ranks.args[0] if ranks else 0)
+    if pyfuncitem.get_closest_marker("fresh_workers") and key in _pools:
+        _pools.pop(key).close()
     pool = _pools.pop(key, None) or Pool(*key)
     arguments = {name: pyfuncitem.funcargs[name] for name in inspect.signature(pyfuncitem.function).parameters}
     try:

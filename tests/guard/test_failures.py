@@ -205,6 +205,7 @@ def test_the_batch_and_the_result_are_not_kept_for_the_collector():
 
 @pytest.mark.slow
 @pytest.mark.referee
+@pytest.mark.fresh_workers  # resident memory also depends on the heap that earlier tests have left
 def test_memory_stays_flat_over_ten_thousand_steps_with_a_thousand_failures():
     model = nn.Linear(5, 3)
     step = autobatch.train_step(model, torch.optim.SGD(model.parameters(), 0.01))(lambda batch: classify(model, batch))

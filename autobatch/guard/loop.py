@@ -33,7 +33,7 @@ from autobatch.strategies.accumulate import accumulate, run_whole
 from autobatch.strategies.errors import NotExact
 from autobatch.strategies.joining import Joiner, Rule
 from autobatch.strategies.plan import WHOLE, applied
-from autobatch.strategies.recompute import checkpoints_freed_on_error
+from autobatch.strategies.recompute import Checkpoints, still_needed
 from autobatch.torch_internals import scaler_stages, version_of
 
 logger = logging.getLogger("autobatch")
@@ -62,6 +62,7 @@ class Guard:
         self._cap_bytes = self._memory.limit_bytes() if self._memory.spills else None
         if settings.memory_limit is not None and self._memory.device.type != "cpu":
             self._cap_bytes = settings.memory_limit.in_bytes(self._memory.total_bytes())
+        self._checkpoints: list[Checkpoints] = []
         self._is_first, self._warnings = True, messages.Warnings(step, is_users_word=self._planner.is_users_word)
 
     def run(self, data: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
@@ -172,7 +173,8 @@ class Guard:
         frugal = nullcontext() if plan == WHOLE else step.frugal()
         ranks = self._ranks.watching(part, is_as_in_plain_torch=plan == WHOLE and not progress.is_retry)
         writes = self._saver.watching(state, is_retry=progress.is_retry)
-        with checkpoints_freed_on_error(), writes, ranks, updates, changes, frugal:
+        self._checkpoints = still_needed(self._checkpoints)
+        with Checkpoints() as checkpoints, writes, ranks, updates, changes, frugal:
             if order.micro_batches == 1 or analysis is None:
                 result = _Result(run_whole(step, part))
             else:
@@ -182,6 +184,8 @@ class Guard:
                     step, micro_batches, analysis, state, is_checked=is_checked, counts_first=order.counts_first
                 )
                 result = _Result(output, contradiction=shares.contradiction)
+        if plan != WHOLE:  # a step that fits keeps its graphs for as long as it would unguarded
+            self._checkpoints.append(checkpoints)
         if compilation.has_compiled:  # that leaves tensors in reference cycles, which the update would run beside
             self._memory.release()
         if not self._ranks.joinable:

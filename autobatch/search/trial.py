@@ -32,7 +32,7 @@ from autobatch.state.optimizers import plain_optimizer, state_of
 from autobatch.state.rng import Restore
 from autobatch.step.base import TrialRun, current_trial
 from autobatch.step.undecorated import UndecoratedStep
-from autobatch.strategies.recompute import checkpoints_freed_on_error
+from autobatch.strategies.recompute import Checkpoints
 from autobatch.units import format_bytes
 
 logger = logging.getLogger("autobatch")
@@ -129,7 +129,7 @@ class TrialRunner:
         try:
             with ExitStack() as stack:
                 stack.enter_context(uncompiled() if is_probe else compilation)
-                stack.enter_context(checkpoints_freed_on_error())
+                stack.callback(stack.enter_context(Checkpoints()).free)
                 stack.enter_context(self.remedy())
                 stack.enter_context(self.memory.capped(measurement.allowed_bytes))
                 # bitsandbytes never frees paged state, and torch does not count it.

@@ -4,14 +4,15 @@ from __future__ import annotations
 
 import operator
 from collections import Counter, OrderedDict, defaultdict, deque
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from typing import Any
 
 from torch import Tensor
 from torch.nn.parameter import is_lazy
 
 from autobatch.memory.storages import dense_parts, is_leaf
-from autobatch.state.reachable import MOST_ITEMS
+from autobatch.state.detaching import detached_copies, has_graph
+from autobatch.state.reachable import MOST_ITEMS, objects_near
 
 _CONTAINERS = frozenset({dict, OrderedDict, defaultdict, Counter, list, deque, set})
 
@@ -78,11 +79,34 @@ class SavedAttributes:
                 yield None, list(saved), list(container)
         yield from ((None, [], [None]) for container, length in self._lengths if len(container) != length)
 
+    def detach_replaced(self) -> None:
+        """Of the values that have been replaced since, keep copies without their graphs.
+
+        A graph that holds this object would otherwise hold the last step's graph, and so every step's.
+        """
+        changed = {id(container): saved for container, saved in self._containers if _differ(container, saved)}
+        present = self._held(lambda key: key in changed)
+        replaced = [x for saved in changed.values() for x in _values(saved) if id(x) not in present and has_graph(x)]
+        if not replaced:
+            return
+        inside = {id(getattr(each, "__dict__", each)) for each in objects_near(replaced)}
+        if inside & changed.keys():  # it was also changed in place, so a copy would not be what was saved
+            return
+        copies = detached_copies(replaced, shared=self._held(lambda key: key not in inside))
+        for saved in changed.values():
+            values = [copies.get(id(value), value) for value in _values(saved)]
+            _refill(saved, dict(zip(saved, values, strict=True)) if isinstance(saved, dict) else values)
+        self._containers = [entry for entry in self._containers if id(entry[0]) not in copies]
+        self._seen = {key: value for key, value in self._seen.items() if key not in copies}
+        self.add(copies.values())
+
+    def _held(self, is_chosen: Callable[[int], bool]) -> dict[int, object]:
+        """By id, what the containers with the chosen ids hold now."""
+        return {id(value): value for each, _ in self._containers if is_chosen(id(each)) for value in _values(each)}
+
     def restore(self) -> None:
         for container, saved in self._containers:
-            now, before = _contents(container), _contents(saved)
-            # Left alone if unchanged, because torch.compile guards on these dictionaries.
-            if len(now) != len(before) or not all(map(operator.is_, now, before)):
+            if _differ(container, saved):  # torch.compile guards on these dictionaries, so the others are left alone
                 _refill(container, saved)
         for container, length in self._lengths:
             while len(container) > length:
@@ -93,6 +117,15 @@ class SavedAttributes:
         for tensor, data in self._data:
             if is_lazy(tensor) or _placement(tensor) != _placement(data):
                 tensor.data = data
+
+
+def _differ(container: Any, saved: Any) -> bool:
+    now, before = _contents(container), _contents(saved)
+    return len(now) != len(before) or not all(map(operator.is_, now, before))
+
+
+def _values(container: Any) -> list[Any]:
+    return list(container.values() if hasattr(container, "keys") else container)
 
 
 def _contents(container: Any) -> list[Any]:

@@ -40,26 +40,40 @@ class _Kept:
     generators: RandomGenerators
 
 
-_kept_in_attempt: ContextVar[WeakSet[_Kept] | None] = ContextVar("kept_in_attempt", default=None)
+class Checkpoints:
+    """What one attempt's forward passes have kept for recomputation. It is freed if an error ends the `with` block.
 
-
-@contextmanager
-def checkpoints_freed_on_error() -> Iterator[None]:
-    """Let go of what the enclosed forward passes have kept for recomputation, if an error ends the block.
-
-    An argument such as a cache of keys and values holds the graph that holds it. Backward would have broken that
-    cycle, and the garbage collector cannot see it.
+    An argument such as a cache of keys and values holds the graph that holds it. The garbage collector cannot see that
+    cycle, and backward breaks it only for the calls that it reaches.
     """
-    all_kept = WeakSet[_Kept]()
-    token = _kept_in_attempt.set(all_kept)
-    try:
-        yield
-    except BaseException:
-        for kept in list(all_kept):
+
+    def __init__(self) -> None:
+        self.kept, self.has_recomputed = WeakSet[_Kept](), False
+
+    def __enter__(self) -> Checkpoints:
+        self._token = _current.set(self)
+        return self
+
+    def __exit__(self, error_type: type[BaseException] | None, *_: object) -> None:
+        _current.reset(vars(self).pop("_token"))
+        if error_type is not None:
+            self.free()
+
+    def free(self) -> None:
+        for kept in list(self.kept):
             vars(kept).clear()
-        raise
-    finally:
-        _kept_in_attempt.reset(token)
+
+
+_current: ContextVar[Checkpoints | None] = ContextVar("checkpoints", default=None)
+
+
+def still_needed(earlier: list[Checkpoints]) -> list[Checkpoints]:
+    """Free what a backward pass has left behind. Until one has run, a step may be adding up losses over its calls."""
+    if not any(each.has_recomputed for each in earlier):
+        return [each for each in earlier if each.kept]
+    for each in earlier:
+        each.free()
+    return []
 
 
 @dataclass(frozen=True)
@@ -85,8 +99,8 @@ class Recompute:
         )
         held = [value for module in modules for value in vars(module).values() if is_generator(type(value))]
         kept = _Kept(template, ModuleState(modules, self.changing, others), RandomGenerators([], [*held, *others]))
-        if (all_kept := _kept_in_attempt.get()) is not None:
-            all_kept.add(kept)
+        checkpoints = _current.get() or Checkpoints()
+        checkpoints.kept.add(kept)
         restore_generators = kept.generators.save()
         weights = [
             (each, version_of(each))
@@ -103,6 +117,10 @@ class Recompute:
                 return function(*own_args, **own_kwargs)
             if any(version_of(weight) != version for weight, version in weights):
                 raise CannotRecompute("weights are changed between the forward and the backward pass")
+            if not vars(kept):
+                raise CannotRecompute("a graph outlives both a backward pass and the step's call. Detach what you keep")
+            checkpoints.has_recomputed = True
+            kept.state.attributes.detach_replaced()  # a forward hook may have replaced more
             with _as_before(kept.state, kept.generators, restore_generators):
                 own_args, own_kwargs = map_leaves(
                     lambda leaf: given[leaf.index] if isinstance(leaf, _Slot) else leaf, kept.template
@@ -112,6 +130,7 @@ class Recompute:
         output = checkpoint(run, *tensors, use_reentrant=False)
         if any(version_of(tensor) != version for tensor, version in inputs):
             raise CannotRecompute(f"{type(modules[0]).__name__} changes its input in place")
+        kept.state.attributes.detach_replaced()
         tensors.clear()
         inputs.clear()
         return output

@@ -34,7 +34,7 @@ def require(owner: object, names: str) -> None:
 
 require(torch, "_C._has_storage _C._storage_Use_Count _C.DisableTorchFunction nn.modules.batchnorm._BatchNorm")
 require(torch.utils, "_python_dispatch.TorchDispatchMode _python_dispatch.is_traceable_wrapper_subclass")
-require(torch._C, "_get_dispatch_mode _TorchDispatchModeKey.FAKE")
+require(torch._C, "_get_dispatch_mode _TorchDispatchModeKey.FAKE _autograd._get_current_graph_task_keep_graph")
 require(Tensor, "_version _fix_weakref _base _indices _values _backward_hooks _post_accumulate_grad_hooks")
 require(type("Function", (torch.autograd.Function,), {}), "_backward_cls._forward_cls")
 require(UntypedStorage, "_cdata")
@@ -45,6 +45,7 @@ BatchNorm = torch.nn.modules.batchnorm._BatchNorm
 has_storage = torch._C._has_storage
 is_wrapper_subclass = torch.utils._python_dispatch.is_traceable_wrapper_subclass
 without_torch_function = torch._C.DisableTorchFunction
+is_graph_retained = torch._C._autograd._get_current_graph_task_keep_graph  # by the backward pass that is running
 version_of: Callable[[Tensor], int] = operator.attrgetter("_version")
 base_of: Callable[[Tensor], Tensor | None] = operator.attrgetter("_base")
 # A module's own dictionaries. Reading them is many times faster than its iterators.

@@ -85,6 +85,8 @@ def nothing_fits(progress: Progress, device: str, *, is_exact: bool) -> NothingF
             if batch.layout or batch.splitter.split or batch.rows_for_display() == 1
             else "Say how to split the batch with split="
         )
+    if progress.unsuitable:
+        cause += f"\n{progress.unsuitable}."
     return NothingFitsError(
         f'{finding} {cause}\nNothing was updated from it. {advice}, or pass on_unfit="skip".',
         Report(batch_size=0, limited_by="out_of_memory", trials=trials, device=device),

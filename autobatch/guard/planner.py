@@ -45,6 +45,7 @@ class Progress:
     analyses_made: int = 0
     refusal: str | None = None  # why gradient accumulation turned out not to be exact for this batch
     split_error: str | None = None  # what the step raised when the batch was split as a last resort
+    unsuitable: str | None = None  # why an exact strategy was given up, where that was not for lack of memory
     failed: tuple[int, int] | None = None  # the stage and the rows of the last plan that ran out of memory
     refused_cost: float | None = None  # of the rows that ran at once, if the allocator has just refused them
     again: Plan | None = None  # the plan to repeat
@@ -325,7 +326,9 @@ class Planner:
         else:
             smallest = [each for each in self._plans(progress) if each.stage == plan.stage][-1:] or [plan]
             cause = f"The strategy {plan.strategy} does not suit this step: {failure.message.splitlines()[0][:300]}"
-            if not plan.is_exact:
+            if plan.is_exact:
+                progress.unsuitable = cause
+            else:
                 progress.split_error = failure.message.splitlines()[0][:300]
             self._record_shortage(progress, plan.stage, smallest[0].rows_at_once(progress.batch), cause)
             progress.is_last_chance = True

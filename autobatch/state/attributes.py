@@ -33,6 +33,10 @@ class SavedAttributes:
         self._lengths: list[tuple[Any, int]] = []
         self._data: list[tuple[Tensor, Tensor]] = []
 
+    def met(self) -> list[object]:
+        """The containers and tensors that `add` has come across."""
+        return list(self._seen.values())
+
     def add_object(self, owner: object) -> None:
         self.add_attribute(owner, "__class__")  # a lazy module changes its class
         self.add([vars(owner)] if hasattr(owner, "__dict__") else [])
@@ -79,18 +83,19 @@ class SavedAttributes:
                 yield None, list(saved), list(container)
         yield from ((None, [], [None]) for container, length in self._lengths if len(container) != length)
 
-    def detach_replaced(self) -> None:
+    def detach_replaced(self, written: Iterable[Tensor]) -> None:
         """Of the values that have been replaced since, keep copies without their graphs.
 
-        A graph that holds this object would otherwise hold the last step's graph, and so every step's.
+        A graph that holds this object would otherwise hold the last step's graph, and so every step's. `written`
+        are the tensors that have been changed in place.
         """
         changed = {id(container): saved for container, saved in self._containers if _differ(container, saved)}
         present = self._held(lambda key: key in changed)
         replaced = [x for saved in changed.values() for x in _values(saved) if id(x) not in present and has_graph(x)]
         if not replaced:
             return
-        inside = {id(getattr(each, "__dict__", each)) for each in objects_near(replaced)}
-        if inside & changed.keys():  # it was also changed in place, so a copy would not be what was saved
+        inside = {id(x) for each in objects_near(replaced) for x in (each, getattr(each, "__dict__", each))}
+        if inside & {*changed, *map(id, written)}:  # it was also changed in place, so a copy is not what was saved
             return
         copies = detached_copies(replaced, shared=self._held(lambda key: key not in inside))
         for saved in changed.values():

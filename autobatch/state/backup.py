@@ -36,8 +36,14 @@ class Backup:
     def __contains__(self, storage: UntypedStorage) -> bool:
         return storage in self._copies
 
+    def storages(self) -> list[UntypedStorage]:
+        return list(self._copies)
+
     def add(self, tensors: Iterable[Tensor]) -> None:
-        for storage in storages_of(tensors):
+        self.add_storages(storages_of(tensors))
+
+    def add_storages(self, storages: Iterable[UntypedStorage]) -> None:
+        for storage in storages:
             self._copies = self._copies or WeakKeyDictionary()
             if storage.nbytes() and storage not in self._copies:
                 self._copies[storage] = storage.nbytes(), self._copy_of(storage)

@@ -4,15 +4,20 @@ from __future__ import annotations
 
 from collections.abc import Collection, Iterable, Iterator
 from contextlib import contextmanager
+from weakref import ref
 
-from torch import nn
+from torch import Tensor, nn
+from torch.nn.parameter import is_lazy
 
 from autobatch.distributed.model import is_wrapper_module
+from autobatch.memory.storages import is_leaf, storages_of
 from autobatch.state.attributes import SavedAttributes
 from autobatch.state.backup import Backup
 from autobatch.state.inventory import own_attributes_of
 from autobatch.state.saved import SMALL_ELEMENTS
-from autobatch.torch_internals import base_of, own_buffers_of, own_parameters_of
+from autobatch.torch_internals import base_of, own_buffers_of, own_parameters_of, version_of
+
+_TOTAL_ELEMENTS = 1024  # a larger tensor with a graph is an activation, which is too dear to copy for each block
 
 
 class ModuleState:
@@ -28,13 +33,36 @@ class ModuleState:
         for module in self._modules:
             attributes.add_tables([vars(module), own_buffers_of(module)])
             attributes.add([*own_attributes_of(module).values(), *own_buffers_of(module).values()])
-        held = [each for each in attributes.tensors if not each.requires_grad and base_of(each) is None]
-        weights = (each for module in self._modules for each in own_parameters_of(module).values())
-        self._backup = Backup(on_device=True)
-        self._backup.add(each for each in held if each.numel() <= SMALL_ELEMENTS)
-        self._backup.add(each for each in (*held, *weights) if id(each) in changing)
         for other in self._others:
             attributes.add([vars(other) if hasattr(other, "__dict__") else other])
+        held = [each for each in attributes.met() if isinstance(each, Tensor) and not isinstance(each, nn.Parameter)]
+        whole = [each for each in held if base_of(each) is None and (type(each) is Tensor or not each.requires_grad)]
+        weights = (each for module in self._modules for each in own_parameters_of(module).values())
+        self._backup = Backup(on_device=True)
+        self._backup.add(
+            each for each in whole if each.numel() <= (_TOTAL_ELEMENTS if each.requires_grad else SMALL_ELEMENTS)
+        )
+        self._backup.add(each for each in (*whole, *weights) if id(each) in changing)
+        self._versions = [(ref(each), version_of(each)) for each in held if not (is_lazy(each) or each.is_inference())]
+
+    def _written(self) -> list[Tensor]:
+        return [x for weak, version in self._versions if (x := weak()) is not None and version_of(x) != version]
+
+    def unrestorable(self, *, with_graphs: bool) -> list[Tensor]:
+        """The tensors that were changed in place and have no backup or, `with_graphs`, a graph that has grown.
+
+        Buffers are left out: DDP rewrites them with the same values, and those that really change are in `changing`.
+        """
+        buffers = {id(each) for module in self._modules for each in own_buffers_of(module).values()}
+        return [
+            each
+            for each in self._written()
+            if (with_graphs and not is_leaf(each))
+            or not (id(each) in buffers or all(storage in self._backup for storage in storages_of([each])))
+        ]
+
+    def detach_replaced(self) -> None:
+        self.attributes.detach_replaced(self._written())
 
     def restore(self) -> None:
         self.attributes.restore()
@@ -44,6 +72,9 @@ class ModuleState:
     def revisited(self) -> Iterator[None]:
         """Go back to the saved state inside the block, and then return to the present one."""
         present = ModuleState(self._modules, self._changing, self._others)
+        # What the modules have handed on since, such as a running total, is written to as well.
+        present.attributes.add(self.attributes.met())
+        present._backup.add_storages(self._backup.storages())
         try:
             self.restore()
             yield

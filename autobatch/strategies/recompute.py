@@ -19,7 +19,7 @@ from autobatch.state.modules import ModuleState
 from autobatch.state.reachable import objects_near
 from autobatch.state.rng import RandomGenerators, is_generator
 from autobatch.strategies.errors import CannotRecompute
-from autobatch.torch_internals import version_of
+from autobatch.torch_internals import base_of, is_graph_retained, version_of
 
 
 class _Slot:
@@ -81,7 +81,8 @@ class Recompute:
     """Calls a function that runs some modules, keeping only its inputs for backward."""
 
     changing: Collection[int] = ()  # the ids of the large tensors that a forward pass may change
-    checks_weights: bool = False  # not for FSDP, which rewrites gathered weights before backward
+    is_checked: bool = False  # whether to refuse a recomputation that would differ
+    is_sharded: bool = False  # FSDP rewrites gathered weights, and its views of them, before backward
 
     def __call__(self, function: Callable[..., Any], modules: Sequence[nn.Module], args: Any, kwargs: Any) -> Any:
         if not torch.is_grad_enabled():
@@ -106,7 +107,7 @@ class Recompute:
             (each, version_of(each))
             for module in modules
             for each in module.parameters(recurse=False)
-            if each.requires_grad and self.checks_weights
+            if each.requires_grad and self.is_checked and not self.is_sharded
         ]
         inputs = [(tensor, version_of(tensor)) for tensor in tensors if not tensor.is_inference()]
         first_call = [(args, kwargs)]  # with the caller's own containers, which the function may add to
@@ -119,8 +120,12 @@ class Recompute:
                 raise CannotRecompute("weights are changed between the forward and the backward pass")
             if not vars(kept):
                 raise CannotRecompute("a graph outlives both a backward pass and the step's call. Detach what you keep")
+            # With a retained graph, a later backward pass would also go through what the recomputation adds to a total.
+            changed = kept.state.unrestorable(with_graphs=is_graph_retained()) if self.is_checked else []
+            if any(base_of(each) is None or not self.is_sharded for each in changed):
+                raise CannotRecompute(f"a tensor that {type(modules[0]).__name__} uses is changed in place")
             checkpoints.has_recomputed = True
-            kept.state.attributes.detach_replaced()  # a forward hook may have replaced more
+            kept.state.detach_replaced()  # a forward hook may have replaced more
             with _as_before(kept.state, kept.generators, restore_generators):
                 own_args, own_kwargs = map_leaves(
                     lambda leaf: given[leaf.index] if isinstance(leaf, _Slot) else leaf, kept.template
@@ -130,7 +135,7 @@ class Recompute:
         output = checkpoint(run, *tensors, use_reentrant=False)
         if any(version_of(tensor) != version for tensor, version in inputs):
             raise CannotRecompute(f"{type(modules[0]).__name__} changes its input in place")
-        kept.state.attributes.detach_replaced()
+        kept.state.detach_replaced()
         tensors.clear()
         inputs.clear()
         return output

@@ -70,6 +70,10 @@ def use_count(storage: UntypedStorage) -> int:
     return int(torch._C._storage_Use_Count(storage._cdata)) - 1
 
 
+def forward_hooks_of(module: nn.Module) -> list[Callable[..., Any]]:
+    return [*module._forward_pre_hooks.values(), *module._forward_hooks.values()]
+
+
 def remove_module_hooks_since(first_id: int, modules: Iterable[nn.Module]) -> None:
     for module in modules:
         for hooks in (module._forward_hooks, module._forward_pre_hooks):

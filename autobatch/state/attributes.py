@@ -52,6 +52,13 @@ class SavedAttributes:
         """Save these mappings, but not what their values hold."""
         self._containers += [(table, table.copy() if type(table) is dict else dict(table.items())) for table in tables]
 
+    def add_containers_of(self, earlier: SavedAttributes) -> None:
+        """Save all that restoring `earlier` would take out of a container, however long that is."""
+        grown = [each for each, length in earlier._lengths if len(each) > length]
+        changed = [each for each, saved in earlier._containers if type(each) in _CONTAINERS and _differ(each, saved)]
+        self._containers += [(each, each.copy()) for each in (*grown, *changed)]
+        self.add(earlier.met())
+
     def add(self, values: Iterable[Any]) -> None:
         for value in values:
             kind = type(value)

@@ -27,7 +27,9 @@ def detached_copies(values: list[Any], shared: dict[int, Any]) -> dict[int, Any]
         copy.deepcopy(values, memo)
     except Exception:  # such as a lock among them
         return {}
-    return {id(x): memo[id(x)] for x in near if memo.get(id(x), x) is not x}
+    pairs: list[tuple[Any, Any]] = [(x, memo[id(x)]) for x in near if memo.get(id(x), x) is not x]
+    pairs += [(vars(x), vars(new)) for x, new in pairs if hasattr(x, "__dict__") and not isinstance(x, Tensor)]
+    return {id(x): new for x, new in pairs}
 
 
 def _is_leaf_tensor(value: object) -> bool:

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Collection, Iterable, Iterator
+from collections.abc import Collection, Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from weakref import ref
 
@@ -15,6 +15,7 @@ from autobatch.state.attributes import SavedAttributes
 from autobatch.state.backup import Backup
 from autobatch.state.inventory import own_attributes_of
 from autobatch.state.saved import SMALL_ELEMENTS
+from autobatch.state.variables import Variables
 from autobatch.torch_internals import base_of, own_buffers_of, own_parameters_of, version_of
 
 _TOTAL_ELEMENTS = 1024  # a larger tensor with a graph is an activation, which is too dear to copy for each block
@@ -26,15 +27,16 @@ class ModuleState:
     `others` are further objects and containers, such as a cache of keys and values that is passed from block to block.
     """
 
-    def __init__(self, modules: Iterable[nn.Module], changing: Collection[int], others: Iterable[object] = ()) -> None:
+    def __init__(self, modules: Iterable[nn.Module], changing: Collection[int], others: Sequence[object] = ()) -> None:
         self._modules = [module for module in modules if not is_wrapper_module(module)]
-        self._changing, self._others = changing, list(others)
+        self._changing, self._variables = changing, [each for each in others if isinstance(each, Variables)]
         self.attributes = attributes = SavedAttributes(is_deep=False)
         for module in self._modules:
             attributes.add_tables([vars(module), own_buffers_of(module)])
             attributes.add([*own_attributes_of(module).values(), *own_buffers_of(module).values()])
-        for other in self._others:
-            attributes.add([vars(other) if hasattr(other, "__dict__") else other])
+        attributes.add_tables(self._variables)
+        attributes.add(others)
+        attributes.add(getattr(other, "__dict__", None) for other in others if not isinstance(other, Tensor))
         held = [each for each in attributes.met() if isinstance(each, Tensor) and not isinstance(each, nn.Parameter)]
         whole = [each for each in held if base_of(each) is None and (type(each) is Tensor or not each.requires_grad)]
         weights = (each for module in self._modules for each in own_parameters_of(module).values())
@@ -71,9 +73,9 @@ class ModuleState:
     @contextmanager
     def revisited(self) -> Iterator[None]:
         """Go back to the saved state inside the block, and then return to the present one."""
-        present = ModuleState(self._modules, self._changing, self._others)
+        present = ModuleState(self._modules, self._changing, self._variables)
         # What the modules have handed on since, such as a running total, is written to as well.
-        present.attributes.add(self.attributes.met())
+        present.attributes.add_containers_of(self.attributes)
         present._backup.add_storages(self._backup.storages())
         try:
             self.restore()

@@ -74,12 +74,17 @@ def variables_of(function: types.FunctionType) -> dict[str, object]:
     for name, cell in zip(code.co_freevars, function.__closure__ or (), strict=True):
         with suppress(ValueError):  # not assigned yet
             variables[name] = cell.cell_contents
-    package = str(namespace.get("__name__")).partition(".")[0]
-    if package not in ("torch", "autobatch") and package not in sys.stdlib_module_names:
-        variables.update({name: namespace[name] for name in _names_in(code) if name in namespace})
+    if not is_infrastructure(namespace.get("__name__")):
+        variables.update({name: namespace[name] for name in names_in(code) if name in namespace})
     return variables
 
 
+def is_infrastructure(module_name: object) -> bool:
+    """Whether a Python module is part of torch, the standard library or this one, whose state is never put back."""
+    package = str(module_name).partition(".")[0]
+    return package in ("torch", "autobatch") or package in sys.stdlib_module_names
+
+
 @functools.lru_cache(maxsize=1024)
-def _names_in(code: types.CodeType) -> tuple[str, ...]:
-    return sum((_names_in(each) for each in code.co_consts if type(each) is types.CodeType), code.co_names)
+def names_in(code: types.CodeType) -> tuple[str, ...]:
+    return sum((names_in(each) for each in code.co_consts if type(each) is types.CodeType), code.co_names)

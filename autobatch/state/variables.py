@@ -90,6 +90,28 @@ class SavedVariables:
         return name or (str(key) if isinstance(key, str) else f"a {type(holder).__name__}")
 
 
+class Variables:
+    """The variables that a function names, as a table that can be assigned to."""
+
+    __slots__ = ("_function",)
+
+    def __init__(self, function: types.FunctionType) -> None:
+        self._function = function
+
+    def keys(self) -> Iterable[str]:
+        return variables_of(self._function).keys()
+
+    def values(self) -> Iterable[object]:
+        return variables_of(self._function).values()
+
+    def items(self) -> Iterable[tuple[str, object]]:
+        return variables_of(self._function).items()
+
+    def __setitem__(self, name: str, value: object) -> None:
+        if variables_of(self._function).get(name, _ABSENT) is not value:
+            _assign(self._function, name, value)
+
+
 def _holds(container: Any, wanted: Any, depth: int) -> bool:
     if container is wanted or not depth or not isinstance(container, dict | list):
         return container is wanted

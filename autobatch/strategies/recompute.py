@@ -16,6 +16,7 @@ from torch.utils.checkpoint import checkpoint
 
 from autobatch.data.structure import leaves, map_leaves
 from autobatch.state.modules import ModuleState
+from autobatch.state.named import named_by
 from autobatch.state.reachable import objects_near
 from autobatch.state.rng import RandomGenerators, is_generator
 from autobatch.strategies.errors import CannotRecompute
@@ -81,7 +82,7 @@ class Recompute:
     """Calls a function that runs some modules, keeping only its inputs for backward."""
 
     changing: Collection[int] = ()  # the ids of the large tensors that a forward pass may change
-    is_checked: bool = False  # whether to refuse a recomputation that would differ
+    is_checked: bool = False  # whether to put back what the modules name, and refuse what cannot be put back
     is_sharded: bool = False  # FSDP rewrites gathered weights, and its views of them, before backward
 
     def __call__(self, function: Callable[..., Any], modules: Sequence[nn.Module], args: Any, kwargs: Any) -> Any:
@@ -99,7 +100,11 @@ class Recompute:
             else []
         )
         held = [value for module in modules for value in vars(module).values() if is_generator(type(value))]
-        kept = _Kept(template, ModuleState(modules, self.changing, others), RandomGenerators([], [*held, *others]))
+        named = named_by(modules) if self.is_checked else []
+        outer = [each for each in named if isinstance(each, nn.Module)]
+        others += [each for each in named if not isinstance(each, nn.Module)]
+        state = ModuleState([*modules, *outer], self.changing, others)
+        kept = _Kept(template, state, RandomGenerators([], [*held, *others]))
         checkpoints = _current.get() or Checkpoints()
         checkpoints.kept.add(kept)
         restore_generators = kept.generators.save()

@@ -75,29 +75,41 @@ def run_out_unless_checkpointed(model):
         raise torch.OutOfMemoryError("CUDA out of memory.")
 
 
-def trained_beside_a_plain_copy(model):
-    plain, batches = copy.deepcopy(model), torch.randn(STEPS, 3, 4)
-    autobatch.checkpoint_activations(model)
-    for batch in batches:
-        model(batch).backward()
-        plain(batch).backward()
-    assert_identical(gradients(model), gradients(plain))
-    return model
+@pytest.fixture(params=["by hand", "strategy"])
+def trained_beside_a_plain_copy(request):
+    def train(model):
+        plain, batches = copy.deepcopy(model), torch.randn(STEPS, 1, 4)
+
+        def step(batch):
+            run_out_unless_checkpointed(model)
+            model(batch).backward()
+
+        if request.param == "by hand":
+            autobatch.checkpoint_activations(model)
+        else:
+            step = autobatch.custom_step(model, exact=True)(step)
+        for batch in batches:
+            step(batch)
+            plain(batch).backward()
+        assert_identical(gradients(model), gradients(plain))
+        return model
+
+    return train
 
 
 @pytest.mark.parametrize("place", PLACES)
-def test_a_statistic_that_a_block_keeps_does_not_hold_every_earlier_step(place):
+def test_a_statistic_that_a_block_keeps_does_not_hold_every_earlier_step(place, trained_beside_a_plain_copy):
     assert trained_beside_a_plain_copy(Net(*PLACES[place])).live_steps() == [STEPS - 1]
 
 
-def test_nor_does_an_output_that_a_forward_hook_keeps():
+def test_nor_does_an_output_that_a_forward_hook_keeps(trained_beside_a_plain_copy):
     model = Net()
     model.blocks[1].register_forward_hook(lambda block, _, output: setattr(block, "last", output))
     assert trained_beside_a_plain_copy(model).live_steps() == [STEPS - 1]
 
 
 @pytest.mark.parametrize("place", NOT_COPIED)
-def test_a_replaced_value_that_cannot_be_copied_is_still_read_as_it_was(place):
+def test_a_replaced_value_that_cannot_be_copied_is_still_read_as_it_was(place, trained_beside_a_plain_copy):
     trained_beside_a_plain_copy(Net(*NOT_COPIED[place]))
 
 

@@ -2,6 +2,7 @@
 
 import copy
 import json
+from queue import SimpleQueue
 from types import SimpleNamespace
 from unittest import mock
 
@@ -134,15 +135,14 @@ def test_the_strategy_is_remembered_and_given_up_when_memory_allows():
 
 
 def test_the_recomputation_sees_the_forward_passs_masks():
-    model, outputs = kinds.Net(lambda: kinds.Block(nn.Dropout())), {}
-    model.head.register_forward_pre_hook(
-        lambda _, given: outputs.setdefault(len(given[0]), []).append(given[0].detach()) and None
-    )
+    model, seen = kinds.Net(lambda: kinds.Block(nn.Dropout())), SimpleQueue()  # a list would be put back
+    model.head.register_forward_pre_hook(lambda _, given: seen.put(given[0].detach()))
     step = autobatch.train_step(model)(lambda batch: kinds.root_mean_square(model, batch))
     with inject_oom(model.blocks[0], above=24) as fault:
         step(kinds.batch_of())
     assert (fault.fired, step.strategy) == (1, "chunk")
-    first, second, second_again, first_again = outputs[24]
+    outputs = [seen.get() for _ in range(seen.qsize())]
+    first, second, second_again, first_again = [each for each in outputs if len(each) == 24]
     assert_identical([first_again, second_again], [first, second])
 
 

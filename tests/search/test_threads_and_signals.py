@@ -2,6 +2,7 @@
 
 import copy
 import functools
+import gc
 import itertools
 import queue
 import resource
@@ -146,6 +147,7 @@ def test_ctrl_c_at_any_line_of_the_library_leaves_everything_as_it_was(stride):
     search(None)
     lines = list(seen)[::stride] + [line for line in seen if line[0].endswith("profiler.py")][:20]
     for line in lines:
+        gc.collect()  # the last traceback shares the gradients, and the search would then skip the lines that free them
         with pytest.raises(KeyboardInterrupt):
             search(line)
         assert process_state() == process_before, line

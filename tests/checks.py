@@ -18,6 +18,11 @@ def oom():
     return torch.OutOfMemoryError("CUDA out of memory.")
 
 
+def run_out_unless_checkpointed(model):
+    if "forward" not in vars(model.blocks[0]):
+        raise oom()
+
+
 def wait_until(holds):
     """For what another thread will do. The test's own timeout ends the wait if it never does."""
     while not holds():

@@ -325,11 +325,12 @@ class Planner:
             self._next_pause = min(2 * self._next_pause + 1, _LONGEST_PAUSE)
         else:
             smallest = [each for each in self._plans(progress) if each.stage == plan.stage][-1:] or [plan]
-            cause = f"The strategy {plan.strategy} does not suit this step: {failure.message.splitlines()[0][:300]}"
+            reason = failure.message.splitlines()[0][:300]
+            cause = f"The strategy {plan.strategy} does not suit this step: {reason}"
             if plan.is_exact:
                 progress.unsuitable = cause
             else:
-                progress.split_error = failure.message.splitlines()[0][:300]
+                progress.split_error = reason
             self._record_shortage(progress, plan.stage, smallest[0].rows_at_once(progress.batch), cause)
             progress.is_last_chance = True
 

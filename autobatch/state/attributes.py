@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import operator
 from collections import Counter, OrderedDict, defaultdict, deque
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Iterable, Iterator
 from typing import Any
 
 from torch import Tensor
@@ -96,25 +96,22 @@ class SavedAttributes:
         A graph that holds this object would otherwise hold the last step's graph, and so every step's. `written`
         are the tensors that have been changed in place.
         """
-        changed = {id(container): saved for container, saved in self._containers if _differ(container, saved)}
-        present = self._held(lambda key: key in changed)
-        replaced = [x for saved in changed.values() for x in _values(saved) if id(x) not in present and has_graph(x)]
+        changed = [(container, saved) for container, saved in self._containers if _differ(container, saved)]
+        present = _values_by_id(container for container, _ in changed)
+        replaced = [x for _, saved in changed for x in _values(saved) if id(x) not in present and has_graph(x)]
         if not replaced:
             return
         inside = {id(x) for each in objects_near(replaced) for x in (each, getattr(each, "__dict__", each))}
-        if inside & {*changed, *map(id, written)}:  # it was also changed in place, so a copy is not what was saved
-            return
-        copies = detached_copies(replaced, shared=self._held(lambda key: key not in inside))
-        for saved in changed.values():
+        if any(id(each) in inside for each in (*written, *(container for container, _ in changed))):
+            return  # it was also changed in place, so a copy is not what was saved
+        outside = (container for container, _ in self._containers if id(container) not in inside)
+        copies = detached_copies(replaced, shared=_values_by_id(outside))
+        for _, saved in changed:
             values = [copies.get(id(value), value) for value in _values(saved)]
             _refill(saved, dict(zip(saved, values, strict=True)) if isinstance(saved, dict) else values)
         self._containers = [entry for entry in self._containers if id(entry[0]) not in copies]
         self._seen = {key: value for key, value in self._seen.items() if key not in copies}
         self.add(copies.values())
-
-    def _held(self, is_chosen: Callable[[int], bool]) -> dict[int, object]:
-        """By id, what the containers with the chosen ids hold now."""
-        return {id(value): value for each, _ in self._containers if is_chosen(id(each)) for value in _values(each)}
 
     def restore(self) -> None:
         for container, saved in self._containers:
@@ -138,6 +135,10 @@ def _differ(container: Any, saved: Any) -> bool:
 
 def _values(container: Any) -> list[Any]:
     return list(container.values() if hasattr(container, "keys") else container)
+
+
+def _values_by_id(containers: Iterable[Any]) -> dict[int, object]:
+    return {id(value): value for container in containers for value in _values(container)}
 
 
 def _contents(container: Any) -> list[Any]:

@@ -9,7 +9,7 @@ from torch import nn
 
 import autobatch
 from autobatch.state.saved import SMALL_ELEMENTS
-from tests.checks import assert_identical, gradients
+from tests.checks import assert_identical, gradients, run_out_unless_checkpointed
 
 
 class Block(nn.Module):
@@ -50,8 +50,7 @@ class Net(nn.Module):
         return result
 
     def out_of_memory_unless_checkpointed(self, x):
-        if "forward" not in vars(self.blocks[0]):
-            raise torch.OutOfMemoryError("CUDA out of memory.")
+        run_out_unless_checkpointed(self)
         return self(x)
 
 

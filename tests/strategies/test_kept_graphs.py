@@ -13,7 +13,7 @@ from torch import nn
 
 import autobatch
 from autobatch.strategies.errors import CannotRecompute
-from tests.checks import assert_identical, gradients
+from tests.checks import assert_identical, gradients, run_out_unless_checkpointed
 
 STEPS = 6
 # How a block keeps a statistic that backward never reaches, and how it reads it again.
@@ -68,11 +68,6 @@ class Net(nn.Module):
     def live_steps(self):
         gc.collect()
         return [step for step, each in enumerate(self.entropies) if each() is not None]
-
-
-def run_out_unless_checkpointed(model):
-    if "forward" not in vars(model.blocks[0]):
-        raise torch.OutOfMemoryError("CUDA out of memory.")
 
 
 @pytest.fixture(params=["by hand", "strategy"])

@@ -9,7 +9,7 @@ from torch import nn
 
 import autobatch
 from autobatch.state.reachable import MOST_ITEMS
-from tests.checks import assert_identical, gradients
+from tests.checks import assert_identical, gradients, run_out_unless_checkpointed
 
 SHARED, LAYER = {}, 0
 
@@ -85,8 +85,8 @@ def trained(kind, *, is_guarded):
     length = {"long list": MOST_ITEMS + 1, "list that grows long": MOST_ITEMS - 1}.get(kind, 0)
 
     def loss(batch):
-        if is_guarded and "forward" not in vars(model.blocks[0]):
-            raise torch.OutOfMemoryError("CUDA out of memory.")
+        if is_guarded:
+            run_out_unless_checkpointed(model)
         SHARED.update(terms=[torch.zeros(())] * length, total=torch.zeros(()), generator=random.Random(0))
         return model(batch)
 

@@ -62,6 +62,8 @@ class Warnings:
         else:
             effect = "custom_step now runs on micro-batches, so there are more updates, each from fewer samples"
             cure = "train_step would keep the whole batch's update."
+        if progress.unsuitable:
+            cure += f"\n{progress.unsuitable}."
         text = "Inexact step %d: no exact strategy fits, so the batch is split into micro-batches of %d, and %s. %s"
         logger.warning(text, self._inexact_steps, rows, effect, cure)
 

@@ -20,6 +20,7 @@ from autobatch.state.named import named_by
 from autobatch.state.reachable import objects_near
 from autobatch.state.rng import RandomGenerators, is_generator
 from autobatch.strategies.errors import CannotRecompute
+from autobatch.strategies.samples import OutputSamples
 from autobatch.torch_internals import base_of, is_graph_retained, version_of
 
 
@@ -39,6 +40,7 @@ class _Kept:
     template: Any  # the arguments, with a `_Slot` for each tensor
     state: ModuleState
     generators: RandomGenerators
+    samples: OutputSamples | None = None
 
 
 class Checkpoints:
@@ -82,7 +84,7 @@ class Recompute:
     """Calls a function that runs some modules, keeping only its inputs for backward."""
 
     changing: Collection[int] = ()  # the ids of the large tensors that a forward pass may change
-    is_checked: bool = False  # whether to put back what the modules name, and refuse what cannot be put back
+    is_checked: bool = False  # whether to put back what the modules name, and refuse a recomputation that differs
     is_sharded: bool = False  # FSDP rewrites gathered weights, and its views of them, before backward
 
     def __call__(self, function: Callable[..., Any], modules: Sequence[nn.Module], args: Any, kwargs: Any) -> Any:
@@ -135,9 +137,18 @@ class Recompute:
                 own_args, own_kwargs = map_leaves(
                     lambda leaf: given[leaf.index] if isinstance(leaf, _Slot) else leaf, kept.template
                 )
-                return function(*own_args, **own_kwargs)
+                again = function(*own_args, **own_kwargs)
+                if kept.samples is not None and kept.samples.differ_from(again):
+                    raise CannotRecompute(
+                        f"{type(modules[0]).__name__} gives another output when it is run again, so it reads something "
+                        "that has changed since. Keep that in an attribute of the module, or pass it as an argument"
+                    )
+                return again
 
-        output = checkpoint(run, *tensors, use_reentrant=False)
+        # torch would stop at the last tensor that backward needs, before there is an output to compare.
+        output = checkpoint(run, *tensors, use_reentrant=False, early_stop=not self.is_checked)
+        if self.is_checked:
+            kept.samples = OutputSamples(output, (each.dtype for each in modules[0].parameters()))
         if any(version_of(tensor) != version for tensor, version in inputs):
             raise CannotRecompute(f"{type(modules[0]).__name__} changes its input in place")
         kept.state.detach_replaced()

@@ -34,6 +34,7 @@ def require(owner: object, names: str) -> None:
 
 require(torch, "_C._has_storage _C._storage_Use_Count _C.DisableTorchFunction nn.modules.batchnorm._BatchNorm")
 require(torch.utils, "_python_dispatch.TorchDispatchMode _python_dispatch.is_traceable_wrapper_subclass")
+require(torch.utils, "_python_dispatch._get_current_dispatch_mode")
 require(torch._C, "_get_dispatch_mode _TorchDispatchModeKey.FAKE _autograd._get_current_graph_task_keep_graph")
 require(Tensor, "_version _fix_weakref _base _indices _values _backward_hooks _post_accumulate_grad_hooks")
 require(type("Function", (torch.autograd.Function,), {}), "_backward_cls._forward_cls")
@@ -200,6 +201,9 @@ class OperatorMode(torch.utils._python_dispatch.TorchDispatchMode):
         """With `sees_shards`, an operator on DTensors comes as those that it runs on this rank's shards."""
         super().__init__()  # type: ignore[no-untyped-call]
         self._run, self._sees_shards = run, sees_shards and "torch.distributed.tensor" in sys.modules
+
+    def is_innermost(self) -> bool:
+        return torch.utils._python_dispatch._get_current_dispatch_mode() is self
 
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         if self._sees_shards:

@@ -145,8 +145,10 @@ class Batch:
             return [self.rows]
         unit = self.splitter.multiple_of
         if self.splitter.split is None:
-            units = micro_batch_sizes(self.rows // unit, -(-micro_batch_size // unit), -(-self.min_rows // unit))
-            return [*(count * unit for count in units[:-1]), units[-1] * unit + self.rows % unit]
+            size, smallest = (-(-rows // unit) * unit for rows in (micro_batch_size, self.min_rows))
+            sizes = micro_batch_sizes(self.rows - self.rows % unit, size, smallest)
+            sizes[-1] += self.rows % unit
+            return sizes
         # The user's function cannot even out a short remainder, so look for a size nearby that leaves none.
         nearby = (*range(micro_batch_size, self.min_rows - 1, -1), *range(micro_batch_size + 1, self.rows + 1))
         fitting = (size for size in nearby if not (0 < self.rows % size < self.min_rows or size % unit))

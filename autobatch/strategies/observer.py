@@ -8,7 +8,7 @@ from contextlib import contextmanager
 from dataclasses import dataclass
 from typing import Any
 
-from torch import Tensor
+from torch import Tensor, nn
 
 from autobatch.strategies.analysis import operators
 from autobatch.strategies.analysis.pair import SHAPE_ARGUMENTS
@@ -16,6 +16,7 @@ from autobatch.strategies.analysis.sites import Site, current_site, is_in_compil
 from autobatch.strategies.analysis.trace import MOST_CONSTANTS, Key, Op
 from autobatch.strategies.analysis.values import Denominator, Reading
 from autobatch.strategies.errors import NotExact, StaleAnalysis
+from autobatch.strategies.unwatched import except_in
 from autobatch.torch_internals import EagerOperatorMode, name_of_operator, named_arguments
 
 # Whether these run at all depends on strides and on the number of rows, and they compute nothing.
@@ -36,6 +37,7 @@ class Expected:
     varying: frozenset[Key]
     skips_compiled_code: bool = False
     is_blind_to_values: bool = False  # no value of the batch reached Python, not even as a shape
+    without_denominators: tuple[nn.Module, ...] = ()
 
 
 def places_of(ops: Iterable[Op], *, skips_compiled_code: bool = False, caller: Site | None = None) -> frozenset[Place]:
@@ -70,6 +72,7 @@ class Observer:
             self._divides_by_a_length |= denominator.is_from_python
             self._reads_values |= not denominator.is_by_rows
         self._first_path: list[Any] | None = None
+        self._counts: dict[int, list[int]] = {}  # for each watched pass, how often it called the wanted operators
 
     @contextmanager
     def watching(self, caller: Site | None = None) -> Iterator[None]:
@@ -82,7 +85,8 @@ class Observer:
         self._has_selected_nothing, self._caller = False, caller
         with EagerOperatorMode(self._run, sees_shards=True):
             yield
-        self.readings.append({reading: float(value) for reading, value in self._found.items()})
+        index = len(self.readings)
+        self._counts[index] = self._end_pass()
         if self._expected is not None:
             self._check(self._expected)
 
@@ -102,9 +106,15 @@ class Observer:
                 self._note(name, named_arguments(operator, args, kwargs), result)
             return result
 
-        with EagerOperatorMode(run, sees_shards=True):
+        modules = self._expected.without_denominators if self._expected else ()
+        with except_in(modules, EagerOperatorMode(run, sees_shards=True)):
             yield
+        if self._end_pass() != self._counts[like]:
+            raise StaleAnalysis("micro-batches of the same shape do not divide in the same places")
+
+    def _end_pass(self) -> list[int]:
         self.readings.append({reading: float(value) for reading, value in self._found.items()})
+        return [self._calls[key[:2]] for key in self._wanted]
 
     def _note(self, name: str, arguments: dict[str, Any], result: Any) -> Key:
         site = current_site()

@@ -31,6 +31,7 @@ from autobatch.strategies.analysis.runs import Run, Runner
 from autobatch.strategies.analysis.values import Denominator, Kind, Reading, Reason
 from autobatch.strategies.joining import Rule
 from autobatch.strategies.observer import Expected, places_of
+from autobatch.strategies.unwatched import modules_without
 from autobatch.torch_internals import gradient_hooks_of
 
 _MOST_LAYOUTS, _MOST_OPERATORS = 64, 5000  # of which further layouts are tried
@@ -245,8 +246,9 @@ def _read(small: Run, large: Run, batch: Batch, sizes: Sizes) -> tuple[Analysis,
     analysis.runs_eagerly = not hidden.isdisjoint(needed)
     skips = bool(hidden) and not analysis.runs_eagerly
     is_blind = all(op.key[0].is_harmless or (op.outputs and op.name not in operators.SHAPED_BY_VALUES) for op in ops)
+    unwatched = modules_without(large.trace, explained | {each.divisor.key for each in denominators})
     analysis.expected = Expected(
-        places_of(ops, skips_compiled_code=skips), frozenset(), flow.varying(), skips, is_blind
+        places_of(ops, skips_compiled_code=skips), frozenset(), flow.varying(), skips, is_blind, tuple(unwatched)
     )
     # A single row would lose its row axis, or have no variance.
     analysis.min_rows = 1 + any(

@@ -28,7 +28,13 @@ from autobatch.strategies.analysis.sites import (
     is_in_compiled_code,
     is_wrappers_own,
 )
-from autobatch.torch_internals import OperatorMode, name_of_operator, named_arguments, written_arguments
+from autobatch.torch_internals import (
+    OperatorMode,
+    name_of_operator,
+    named_arguments,
+    without_torch_function,
+    written_arguments,
+)
 
 _MOST_OPERATORS = 200_000
 _MOST_INDICES, MOST_CONSTANTS = 2**22, 64
@@ -149,7 +155,9 @@ class Trace:
     def _described(self, node: Any) -> dict[Path, Any]:
         """Of other objects only the class is kept, since they may hold activations."""
         plain = (Ref, int, float, str, torch.dtype, torch.device, list, type(None))
-        return {path: leaf if isinstance(leaf, plain) else type(leaf) for path, leaf in self.refs_in(node).items()}
+        with without_torch_function():  # each of a tensor's properties would go through `_MethodMode`
+            refs = self.refs_in(node)
+        return {path: leaf if isinstance(leaf, plain) else type(leaf) for path, leaf in refs.items()}
 
     def note_export(self, tensor: Tensor, result: Any) -> None:
         self._add("export", {"self": self.ref_of(tensor)}, [])

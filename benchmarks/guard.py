@@ -19,7 +19,6 @@ from torch.distributed.fsdp.wrap import ModuleWrapPolicy
 from torch.utils.data import DataLoader
 
 import autobatch
-from autobatch.testing import inject_oom
 from benchmarks.tables import hardware, print_table
 
 
@@ -62,6 +61,25 @@ def row_for(name, bare_times, guarded_times, recovery=""):
     }
 
 
+def seconds_after_error(step, batch, module):
+    """From an error in the module's backward pass on rank 0 to the end of the step. What ran before it is lost work."""
+    reached = []
+
+    def fail(_):
+        reached.append(time.perf_counter())
+        if os.environ.get("RANK", "0") == "0":
+            raise torch.OutOfMemoryError("Out of memory, injected into the backward pass.")
+
+    def after_forward(_, __, output):
+        hook.remove()
+        output.register_hook(fail)
+
+    hook, recoveries = module.register_forward_hook(after_forward), step.stats.recoveries
+    seconds_of(lambda: step(batch))
+    assert step.stats.recoveries == recoveries + 1
+    return time.perf_counter() - reached[0] if reached else 0.0  # another rank may be stopped before it gets there
+
+
 def decorated(name, model, inner, seconds, pairs, width=256, device="cpu"):
     optimizer = torch.optim.AdamW(model.parameters(), lr=1e-5)
 
@@ -83,12 +101,10 @@ def decorated(name, model, inner, seconds, pairs, width=256, device="cpu"):
         step = autobatch.train_step(model, optimizer)(loss)
         step(batch)
         whole = step.state_dict()
-        with inject_oom(inner[1] if os.environ.get("RANK", "0") == "0" else nn.Identity(), phase="backward"):
-            recoveries.append(seconds_of(lambda step=step: step(batch)) - statistics.median(times[bare]))
+        recoveries.append(seconds_after_error(step, batch, inner[1]) - statistics.median(times[bare]))
         step.load_state_dict(whole)  # it keeps its analysis
         step(batch)
-        with inject_oom(inner[1] if os.environ.get("RANK", "0") == "0" else nn.Identity(), phase="backward"):
-            recoveries.append(seconds_of(lambda step=step: step(batch)) - statistics.median(times[bare]))
+        recoveries.append(seconds_after_error(step, batch, inner[1]) - statistics.median(times[bare]))
     first, later = (f"{statistics.median(recoveries[start::2]) * 1e3:.0f} ms" for start in (0, 1))
     return row_for(name, times[bare], times[guarded], f"{first} at first, then {later}")
 

@@ -171,6 +171,22 @@ def language_model(name, length, device="cpu", **config):
     return Workload(model.train(), Tokens(length), loss_fn=None)
 
 
+def attack_on(model):
+    def attack(batch):
+        inputs = batch.to(next(model.parameters()).device).clone().requires_grad_()
+        optimizer = torch.optim.LBFGS([inputs], max_iter=2, history_size=1, tolerance_grad=-1, tolerance_change=-1)
+
+        def closure():
+            optimizer.zero_grad()
+            loss = model(*[inputs] * (1 + isinstance(model, nn.Transformer))).square().mean()
+            loss.backward()
+            return loss
+
+        optimizer.step(closure)
+
+    return attack
+
+
 def _on_gpu(*layers):
     return Workload(nn.Sequential(*layers).cuda(), Images(32))
 

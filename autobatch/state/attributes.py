@@ -129,6 +129,8 @@ class SavedAttributes:
 
 
 def _differ(container: Any, saved: Any) -> bool:
+    if type(container) in _CONTAINERS and not (container or saved):  # as most of a module's tables of hooks are
+        return False
     now, before = _contents(container), _contents(saved)
     return len(now) != len(before) or not all(map(operator.is_, now, before))
 

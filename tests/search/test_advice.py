@@ -15,7 +15,7 @@ from torch.utils.data import DataLoader
 import autobatch
 from tests.distributed.wrapping import Net, Unit, batch_for, build, mesh
 from tests.rigs import card, referee
-from tests.workloads import ON_GPU, MiB, language_model
+from tests.workloads import ON_GPU, MiB, attack_on, language_model
 
 
 def kinds(report):
@@ -73,22 +73,6 @@ def test_activations_that_fsdp_does_not_shard(name, expected):
     )
     assert kinds(report) == ["unsharded_activations"] * expected
     assert report.remedies["checkpoint_activations"] > report.batch_size
-
-
-def attack_on(model):
-    def attack(batch):
-        inputs = batch.to(next(model.parameters()).device).clone().requires_grad_()
-        optimizer = torch.optim.LBFGS([inputs], max_iter=2, history_size=1, tolerance_grad=-1, tolerance_change=-1)
-
-        def closure():
-            optimizer.zero_grad()
-            loss = model(*[inputs] * (1 + isinstance(model, nn.Transformer))).square().mean()
-            loss.backward()
-            return loss
-
-        optimizer.step(closure)
-
-    return attack
 
 
 @pytest.mark.referee

@@ -17,7 +17,7 @@ from autobatch.distributed.coordinator import is_lost_connection
 from autobatch.errors import AutobatchError, UpdateInterruptedError
 from autobatch.guard import messages
 from autobatch.guard.hooks import UnknownUpdates
-from autobatch.guard.planner import Order, Planner, Progress, is_from_recomputing
+from autobatch.guard.planner import Order, Planner, Progress
 from autobatch.guard.policy import MicroBatchPolicy
 from autobatch.guard.ranks import Ranks, StartOver
 from autobatch.guard.saving import StateSaver
@@ -30,7 +30,7 @@ from autobatch.settings import GuardSettings
 from autobatch.state.saved import SavedState
 from autobatch.step.base import Step, current_trial, leave_gradients
 from autobatch.strategies.accumulate import accumulate, run_whole
-from autobatch.strategies.errors import NotExact
+from autobatch.strategies.errors import NotExact, is_from_recomputing
 from autobatch.strategies.joining import Joiner, Rule
 from autobatch.strategies.plan import WHOLE, applied
 from autobatch.strategies.recompute import Checkpoints, still_needed
@@ -169,7 +169,7 @@ class Guard:
             return result
         if order.micro_batches > 1 and not step.is_atomic:
             return _Result(parts=part.split(plan.micro_batch_size, order.micro_batches))
-        changes = nullcontext() if analysis is None or plan == WHOLE else applied(plan, part, analysis, state)
+        changes = nullcontext() if analysis is None or plan == WHOLE else applied(plan, step, part, analysis, state)
         frugal = nullcontext() if plan == WHOLE else step.frugal()
         ranks = self._ranks.watching(part, is_as_in_plain_torch=plan == WHOLE and not progress.is_retry)
         writes = self._saver.watching(state, is_retry=progress.is_retry)

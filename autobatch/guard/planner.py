@@ -9,8 +9,6 @@ from dataclasses import dataclass, field
 from functools import partial
 from typing import NamedTuple
 
-from torch.utils.checkpoint import CheckpointError
-
 from autobatch.data.micro_batches import Batch
 from autobatch.distributed.coordinator import Coordinator
 from autobatch.errors import UnsupportedError
@@ -26,7 +24,7 @@ from autobatch.report import Trial
 from autobatch.settings import GuardSettings
 from autobatch.step.base import Step
 from autobatch.strategies.analysis.analyse import Analysis
-from autobatch.strategies.errors import CannotRecompute, NeedsCountsFirst, StaleAnalysis
+from autobatch.strategies.errors import ChangesInput, NeedsCountsFirst, StaleAnalysis, is_from_recomputing
 from autobatch.strategies.plan import STAGES, WHOLE, Plan, plans_for
 
 logger = logging.getLogger("autobatch")
@@ -314,6 +312,8 @@ class Planner:
         kind = failure.error_type
         if issubclass(kind, NeedsCountsFirst) and not self._counts_first:
             self._counts_first, progress.again = True, plan
+        elif issubclass(kind, ChangesInput):
+            progress.again = plan
         elif progress.batch.is_grouped and progress.analysis and plan.micro_batch_size:
             progress.batch.is_grouped = progress.analysis.ignores_padding = False
             progress.again = plan
@@ -346,10 +346,6 @@ class Planner:
 
 def _nothing() -> None:
     """A single process has no agreement to finish."""
-
-
-def is_from_recomputing(kind: type[BaseException], message: str) -> bool:
-    return issubclass(kind, CannotRecompute | CheckpointError) or "modified by an inplace operation" in message
 
 
 def _position(plan: Plan, batch: Batch) -> tuple[int, int]:

@@ -23,6 +23,7 @@ from autobatch.step.base import Step
 from autobatch.step.undecorated import UndecoratedStep
 from autobatch.strategies.accumulate import run_whole
 from autobatch.strategies.analysis.analyse import Analysis
+from autobatch.strategies.errors import ChangesInput, is_from_recomputing
 from autobatch.strategies.plan import Plan, applied
 
 _SHAPES_KEPT = 4096
@@ -47,7 +48,10 @@ class Forecasts:
                 if len(self._known) >= _SHAPES_KEPT:
                     del self._known[next(iter(self._known))]
                 with coordinator.local_collectives():
-                    self._known[key], was_reset = self._probe(batch, Plan(checkpoints=plan.checkpoints), analysis), True
+                    self._known[key], was_reset = (
+                        self._forecast(batch, Plan(checkpoints=plan.checkpoints), analysis),
+                        True,
+                    )
             forecast, output_bytes = self._known[key]
             peak = forecast.peak_bytes(plan.rows_at_once(batch)) if forecast else math.inf
             # Beside it are every micro-batch's outputs and their concatenation, or the whole batch's loss.
@@ -55,6 +59,18 @@ class Forecasts:
             if peak + 2 * output_bytes * batch.rows + beside <= self.limit_bytes:
                 return plans[index:], was_reset
         return [], was_reset
+
+    def _forecast(self, batch: Batch, plan: Plan, analysis: Analysis) -> tuple[Forecast | None, float]:
+        """With the bytes of output for each row. There is none for a plan that does not suit the step."""
+        while True:
+            try:
+                return self._probe(batch, plan, analysis)
+            except ChangesInput:
+                continue
+            except Exception as error:
+                if not (plan.checkpoints and is_from_recomputing(type(error), str(error))):
+                    raise
+                return None, 0.0
 
     def _probe(self, batch: Batch, plan: Plan, analysis: Analysis) -> tuple[Forecast | None, float]:
         step, source = _TwoMicroBatches(self._step), _FirstRows(batch)
@@ -64,7 +80,7 @@ class Forecasts:
         variables = SavedVariables(objects_near(roots, is_shallow=True), self._step.owner)
         with open_session(step.model, roots, ALONE, variables=variables) as session:
             runner = start_trials(session, step, source, settings, batch.data)
-            runner.remedy = lambda: applied(plan, batch, analysis, session.state)
+            runner.remedy = lambda: applied(plan, self._step, batch, analysis, session.state)
             forecast = probe(runner, settings)
         return forecast, step.output_bytes
 

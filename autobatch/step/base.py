@@ -59,6 +59,7 @@ class Step:
         self.optimizers: list[Optimizer] = []
         self.coordinator: Coordinator = ALONE  # of the batch that is being run
         self.found_modules: list[torch.nn.Module] = []  # wrapped ones that it was seen to call, beside the model
+        self.in_place_blocks: set[torch.nn.Module] = set()  # those that were seen to change their input in place
 
     def roots(self) -> list[object]:
         """The objects from which all that the step changes can be reached."""

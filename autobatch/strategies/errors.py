@@ -1,5 +1,7 @@
 """How a strategy says that it does not suit this batch after all. None of these reaches the user."""
 
+from torch.utils.checkpoint import CheckpointError
+
 
 class NotExact(Exception):
     """The result would differ from the whole batch's. The text is a clause that says why."""
@@ -13,5 +15,13 @@ class CannotRecompute(NotExact):
     """A module's forward pass would not give the same result if it were run again."""
 
 
+class ChangesInput(CannotRecompute):
+    """A block has changed its input in place. The same plan is tried again, with that block's activations kept."""
+
+
 class NeedsCountsFirst(NotExact):
     """Gradients that were reduced across ranks cannot be rescaled, so the denominators must be counted beforehand."""
+
+
+def is_from_recomputing(kind: type[BaseException], message: str) -> bool:
+    return issubclass(kind, CannotRecompute | CheckpointError) or "modified by an inplace operation" in message

@@ -83,9 +83,11 @@ def plans_for(
 
 
 @contextmanager
-def applied(plan: Plan, batch: Batch, analysis: Analysis, state: SavedState) -> Iterator[None]:
+def applied(plan: Plan, step: Step, batch: Batch, analysis: Analysis, state: SavedState) -> Iterator[None]:
     """Change the model as the plan says, for one attempt."""
-    recompute = Recompute(state.changing, is_checked=True, is_sharded=state.model.is_sharded)
+    recompute = Recompute(
+        state.changing, is_checked=True, is_sharded=state.model.is_sharded, in_place_blocks=step.in_place_blocks
+    )
     with ExitStack() as stack:
         # Compiled code would not see the changes, or would be compiled again for each.
         is_changed = plan.checkpoints or plan.chunk_size or plan.offloads

@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Callable, Collection, Iterator, Sequence
 from contextlib import contextmanager
 from contextvars import ContextVar
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from itertools import count
 from typing import Any
 from weakref import WeakSet
@@ -19,7 +19,7 @@ from autobatch.state.modules import ModuleState
 from autobatch.state.named import named_by
 from autobatch.state.reachable import objects_near
 from autobatch.state.rng import RandomGenerators, is_generator
-from autobatch.strategies.errors import CannotRecompute
+from autobatch.strategies.errors import CannotRecompute, ChangesInput
 from autobatch.strategies.samples import OutputSamples
 from autobatch.torch_internals import base_of, is_graph_retained, version_of
 
@@ -86,9 +86,10 @@ class Recompute:
     changing: Collection[int] = ()  # the ids of the large tensors that a forward pass may change
     is_checked: bool = False  # whether to put back what the modules name, and refuse a recomputation that differs
     is_sharded: bool = False  # FSDP rewrites gathered weights, and its views of them, before backward
+    in_place_blocks: set[nn.Module] = field(default_factory=set)  # seen to change their input, and so run as they are
 
     def __call__(self, function: Callable[..., Any], modules: Sequence[nn.Module], args: Any, kwargs: Any) -> Any:
-        if not torch.is_grad_enabled():
+        if not torch.is_grad_enabled() or (self.is_checked and modules[0] in self.in_place_blocks):
             return function(*args, **kwargs)
         if torch.compiler.is_compiling():  # the compiler traces the function once, so no effect can happen twice
             return checkpoint(lambda *given: function(*given, **kwargs), *args, use_reentrant=False)
@@ -150,7 +151,8 @@ class Recompute:
         if self.is_checked:
             kept.samples = OutputSamples(output, (each.dtype for each in modules[0].parameters()))
         if any(version_of(tensor) != version for tensor, version in inputs):
-            raise CannotRecompute(f"{type(modules[0]).__name__} changes its input in place")
+            self.in_place_blocks.add(modules[0])
+            raise ChangesInput(f"{type(modules[0]).__name__} changes its input in place")
         kept.state.detach_replaced()
         tensors.clear()
         inputs.clear()

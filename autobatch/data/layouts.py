@@ -3,8 +3,9 @@
 from __future__ import annotations
 
 from collections import defaultdict
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
+from functools import partial
 from itertools import accumulate, islice, product
 from typing import Any
 
@@ -13,7 +14,16 @@ from torch import Tensor
 
 from autobatch.data import containers
 from autobatch.data.ragged import Counts, possible_counts
-from autobatch.data.structure import Path, children, is_array, is_sequence, leaves, node_at, rebuild
+from autobatch.data.structure import (
+    Path,
+    children,
+    is_array,
+    is_sequence,
+    leaves,
+    node_at,
+    once_for_each_array,
+    rebuild,
+)
 
 _MOST_FIELDS = 16  # a longer list holds samples
 _MOST_COMBINATIONS, _MOST_RAGGED = 256, 6
@@ -42,25 +52,30 @@ class Layout:
 
     def take(self, inputs: Any, rows: slice | list[int], row_count: int) -> Any:
         """The inputs with only these of their rows. A slice of a tensor is a view."""
-        chosen = dict.fromkeys(self.axes, rows)
-        for path, counts in self.items_by_row(inputs, row_count).items():
-            starts = list(accumulate(counts, initial=0))
-            if isinstance(rows, slice):
-                chosen[path] = slice(starts[rows.start], starts[rows.stop])
-            else:
-                chosen[path] = [item for row in rows for item in range(starts[row], starts[row + 1])]
-        return self._take(inputs, chosen, ())
+        counts = {path: tuple(each) for path, each in self.items_by_row(inputs, row_count).items()}
+        take = once_for_each_array(partial(_take_rows, rows))
+        return self._replaced(inputs, lambda node, path: take(node, self.axes[path], counts.get(path)), ())
 
-    def _take(self, node: Any, chosen: dict[Path, slice | list[int]], path: Path) -> Any:
-        if (rows := chosen.get(path)) is not None:
-            if is_array(node):
-                return node[(*[slice(None)] * self.axes[path], rows)]
-            if is_sequence(node):
-                return type(node)(node[rows] if isinstance(rows, slice) else [node[row] for row in rows])
-            return containers.take_rows(node, rows)
+    def _replaced(self, node: Any, replace: Callable[[Any, Path], Any], path: Path) -> Any:
+        if path in self.axes:
+            return replace(node, path)
         if not any(each[: len(path)] == path for each in self.axes) or (entries := children(node)) is None:
             return node
-        return rebuild(node, {key: self._take(child, chosen, (*path, key)) for key, child in entries.items()})
+        return rebuild(node, {key: self._replaced(child, replace, (*path, key)) for key, child in entries.items()})
+
+
+def _take_rows(rows: slice | list[int], node: Any, axis: int, items_by_row: tuple[int, ...] | None) -> Any:
+    if items_by_row is not None:
+        starts = list(accumulate(items_by_row, initial=0))
+        if isinstance(rows, slice):
+            rows = slice(starts[rows.start], starts[rows.stop])
+        else:
+            rows = [item for row in rows for item in range(starts[row], starts[row + 1])]
+    if is_array(node):
+        return node[(*[slice(None)] * axis, rows)]
+    if is_sequence(node):
+        return type(node)(node[rows] if isinstance(rows, slice) else [node[row] for row in rows])
+    return containers.take_rows(node, rows)
 
 
 def candidates(inputs: Any) -> Iterator[Layout]:

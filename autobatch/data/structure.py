@@ -8,7 +8,7 @@ from __future__ import annotations
 import copy
 import dataclasses
 from collections import UserDict
-from collections.abc import Callable, Iterator, Mapping, MutableMapping
+from collections.abc import Callable, Hashable, Iterator, Mapping, MutableMapping
 from typing import Any
 
 import torch
@@ -107,11 +107,33 @@ def tensors_in(node: Any) -> list[Tensor]:
 
 def map_leaves(function: Callable[[Any], Any], node: Any) -> Any:
     """A copy of every container, with `function` applied to what they hold."""
+    once = once_for_each_array(function)
+    return map_with_paths(lambda _, leaf: once(leaf), node)
+
+
+def map_with_paths(function: Callable[[Path, Any], Any], node: Any, path: Path = ()) -> Any:
     if _is_plain_list(node):
         return list(node)
     if type(node) is Tensor or (entries := children(node)) is None:
-        return function(node)
-    return rebuild(node, {key: map_leaves(function, child) for key, child in entries.items()})
+        return function(path, node)
+    return rebuild(node, {key: map_with_paths(function, child, (*path, key)) for key, child in entries.items()})
+
+
+def once_for_each_array(function: Callable[..., Any]) -> Callable[..., Any]:
+    """Given the same array and further arguments again, the function returns the same object.
+
+    A tensor that is passed twice must stay one tensor, because code such as `nn.MultiheadAttention` tests for that.
+    """
+    results: dict[object, tuple[Any, Any]] = {}  # with the array, so that its id is not used again
+
+    def call(leaf: Any, *others: Hashable) -> Any:
+        if not is_array(leaf):
+            return function(leaf, *others)
+        if (key := (id(leaf), *others)) not in results:
+            results[key] = leaf, function(leaf, *others)
+        return results[key][1]
+
+    return call
 
 
 def moved_to(device: torch.device, batch: Any) -> Any:

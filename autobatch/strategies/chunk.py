@@ -14,7 +14,7 @@ import torch
 from torch import nn
 
 from autobatch.data.micro_batches import Batch
-from autobatch.data.structure import Path, children, leaves, rebuild
+from autobatch.data.structure import Path, leaves, map_with_paths, once_for_each_array
 from autobatch.patching import as_method, patched
 from autobatch.strategies.analysis.chunkable import Chunking, Signature, signature_of
 from autobatch.strategies.analysis.sites import current_site
@@ -45,15 +45,11 @@ def chunked(
             return forward(*args, **kwargs)
         sizes, outputs = batch.sizes(chunk_size), []
         # Split once, since each slice would give its input a gradient of the whole batch's size.
-        parts = {
-            path: given[path].split([size * given[path].shape[axis] // batch.rows for size in sizes], axis)
-            for path, axis in chunking.inputs.items()
-        }
+        split = once_for_each_array(lambda x, axis: x.split([n * x.shape[axis] // batch.rows for n in sizes], axis))
+        parts = {path: split(given[path], axis) for path, axis in chunking.inputs.items()}
         observer, inner = Observer(chunking.expected, has_wrappers=False), list(module.modules())
         for index in range(len(sizes)):
-            own_args, own_kwargs = _replaced(
-                (args, kwargs), lambda path, leaf, i=index: parts[path][i] if path in parts else leaf
-            )
+            own_args, own_kwargs = map_with_paths(partial(_chunk_of, parts, index), (args, kwargs))
             with observer.watching(current_site()):
                 outputs.append(recompute(partial(inside, forward), inner, own_args, own_kwargs))
         return _joined(outputs, chunking)
@@ -66,10 +62,8 @@ def chunked(
         yield
 
 
-def _replaced(node: Any, replace: Callable[..., Any], path: Path = ()) -> Any:
-    if (entries := children(node)) is None:
-        return replace(path, node)
-    return rebuild(node, {key: _replaced(child, replace, (*path, key)) for key, child in entries.items()})
+def _chunk_of(parts: dict[Path, Any], index: int, path: Path, leaf: Any) -> Any:
+    return parts[path][index] if path in parts else leaf
 
 
 def _joined(outputs: list[Any], chunking: Chunking) -> Any:
@@ -80,4 +74,4 @@ def _joined(outputs: list[Any], chunking: Chunking) -> Any:
     def join(path: Path, leaf: Any) -> Any:
         return torch.cat([found[path] for found in each], chunking.outputs[path]) if path in chunking.outputs else leaf
 
-    return _replaced(outputs[0], join)
+    return map_with_paths(join, outputs[0])

@@ -13,7 +13,16 @@ from torch.optim.optimizer import register_optimizer_step_pre_hook
 
 from autobatch.data.containers import tensors_inside
 from autobatch.data.micro_batches import Batch
-from autobatch.data.structure import Path, children, is_array, leaves, map_leaves
+from autobatch.data.structure import (
+    Path,
+    children,
+    is_array,
+    leaves,
+    map_leaves,
+    map_with_paths,
+    once_for_each_array,
+    tensors_in,
+)
 from autobatch.memory.storages import clear_gradients
 from autobatch.recovery.failure import Failure, clear_frames
 from autobatch.recovery.oom import Cause, cause_of, may_be_oom
@@ -129,15 +138,16 @@ def _stop(_: object = None) -> NoReturn:
 
 def private_copy(batch: Batch) -> Batch:
     """The step may change its rows in place, and no gradient may reach what lies behind its inputs."""
+    in_batch = set(map(id, tensors_in(batch.data)))
 
-    def copied(leaf: Any) -> Any:
-        return leaf.detach().clone().requires_grad_(leaf.requires_grad) if isinstance(leaf, Tensor) else leaf
-
-    def detached(leaf: Any) -> Any:
+    @once_for_each_array
+    def private(leaf: Any, _row: int | None) -> Any:  # copies of a row in a list must become tensors of their own
+        if id(leaf) in in_batch:
+            return leaf.detach().clone().requires_grad_(leaf.requires_grad)
         return leaf.detach().requires_grad_() if isinstance(leaf, Tensor) and leaf.grad_fn is not None else leaf
 
-    args, kwargs = map_leaves(detached, (batch.args, batch.kwargs))
-    return replace(batch, data=map_leaves(copied, batch.data), args=args, kwargs=kwargs)
+    data, args, kwargs = map_with_paths(lambda path, leaf: private(leaf, batch.row_of_item(path)), batch.inputs)
+    return replace(batch, data=data, args=args, kwargs=kwargs)
 
 
 def _described(leaf: Any, trace: Trace) -> Any:

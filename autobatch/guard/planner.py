@@ -169,7 +169,8 @@ class Planner:
             return WHOLE
         self._analysis(progress, coordinator)
         batch = progress.batch
-        if self._start and batch.rows > 1:
+        # The user's size is no proof that the whole batch fails, and only a failure excuses an inexact step.
+        if self._start and batch.rows > 1 and any(plan.is_exact for plan in self._plans(progress)[1:]):
             policy.start_from(batch, self._start)
         self._start = None
         if self._step.is_atomic and self._may_accumulate(progress) and batch.rows > 2 * batch.min_rows:
@@ -325,7 +326,7 @@ class Planner:
             self._next_pause = min(2 * self._next_pause + 1, _LONGEST_PAUSE)
         else:
             smallest = [each for each in self._plans(progress) if each.stage == plan.stage][-1:] or [plan]
-            reason = failure.message.splitlines()[0][:300]
+            reason = failure.message.splitlines()[0][:300].rstrip(".")
             cause = f"The strategy {plan.strategy} does not suit this step: {reason}"
             if plan.is_exact:
                 progress.unsuitable = cause

@@ -317,3 +317,15 @@ def test_the_error_asks_for_split_when_every_split_breaks_the_step():
     ):
         autobatch.train_step(model)(loss)(torch.ones(16, 2))
     assert fault.fired
+
+
+def test_a_size_to_start_from_does_not_make_a_batch_that_fits_inexact():
+    model, batch = nn.BatchNorm1d(4), torch.randn(16, 4)
+    (plain := copy.deepcopy(model))(batch).pow(3).mean().backward()
+    step = autobatch.train_step(model, micro_batch_size=4)(lambda batch: model(batch).pow(3).mean())
+    step(batch)
+    assert (step.strategy, step.stats.inexact_steps) == ("whole", 0)
+    assert_identical(gradients(model), gradients(plain))
+    with inject_oom(model, above=4) as fault:
+        step(batch)
+    assert (bool(fault.fired), step.strategy, step.micro_batch_size) == (True, "inexact", 4)

@@ -281,7 +281,7 @@ def normalised_advantages(model, batch):
 @kind("chunk")
 def contrastive(model, batch):
     first, second = embed(model, batch["x"]), embed(model, batch["x"].flip(2))
-    return F.cross_entropy(first @ second.T / 0.1, torch.arange(len(first)))
+    return F.cross_entropy(first @ second.T / 0.1, torch.arange(len(first), device=first.device))
 
 
 @kind("chunk")

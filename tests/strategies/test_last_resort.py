@@ -14,7 +14,15 @@ from torch.nn import functional as F
 import autobatch
 from autobatch.guard import analyses
 from autobatch.testing import inject_oom, memory_limit
-from tests.checks import assert_identical, assert_within_rounding, gradients, logged, state_of, weights
+from tests.checks import (
+    assert_identical,
+    assert_within_rounding,
+    gradients,
+    logged,
+    stale_values_ignored,
+    state_of,
+    weights,
+)
 from tests.guard.twins import Twins, batch_of, classify, mlp
 from tests.rigs import card, referee
 from tests.strategies import kinds
@@ -283,7 +291,8 @@ def test_on_a_gpu_offloading_comes_last():
     card.fresh()
     limit = torch.cuda.memory_reserved() + 200 * MiB
     step = autobatch.train_step(model, memory_limit=limit)(lambda batch: model(batch.x).square().mean())
-    step(batch)
+    with stale_values_ignored():
+        step(batch)
     assert step.strategy == "offload"
     if not card.IS_DRY:
         assert_within_rounding(gradients(model), gradients(plain))

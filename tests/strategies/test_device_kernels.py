@@ -1,0 +1,96 @@
+"""The strategies on layers for which a GPU has kernels of its own. The CPU's runs show that the checks can pass."""
+
+import copy
+from types import SimpleNamespace
+
+import pytest
+import torch
+from torch import nn
+
+import autobatch
+from autobatch.testing import inject_oom
+from tests.checks import assert_within_rounding, gradients, logged, seed_everything, stale_values_ignored
+from tests.rigs import card
+from tests.strategies import kinds
+
+pytestmark = [
+    pytest.mark.slow,
+    pytest.mark.parametrize("device", ["cpu", pytest.param("cuda", marks=pytest.mark.cuda)]),
+    pytest.mark.parametrize("has_autocast", [False, True]),
+]
+
+
+class Recurrent(nn.Module):
+    def __init__(self, kind):
+        super().__init__()
+        self.rnn = kind(16, 16, batch_first=True)
+
+    def forward(self, x):
+        return self.rnn(x)[0]
+
+
+class Mixed(nn.Module):
+    """Attention, both kinds of recurrence, a convolution and the normalizations."""
+
+    def __init__(self, dropout):
+        super().__init__()
+        self.body = nn.Sequential(
+            nn.TransformerEncoderLayer(16, 2, 32, dropout, batch_first=True),
+            Recurrent(nn.LSTM),
+            nn.RMSNorm(16),
+            Recurrent(nn.GRU),
+            nn.Conv1d(kinds.TOKENS, kinds.TOKENS, 3, padding=1),
+            nn.GroupNorm(2, kinds.TOKENS),
+            nn.Dropout(dropout),
+        )
+
+    def forward(self, x):
+        return x + self.body(x)
+
+
+def twins(device, dropout):
+    model = kinds.Net(lambda: Mixed(dropout))
+    del model.blocks[2:]
+    return copy.deepcopy(model).to(device), model.to(device)
+
+
+def batch_on(device):
+    return {name: tensor.to(device) for name, tensor in kinds.batch_of().items()}
+
+
+def assert_same_gradients(model, plain, has_autocast):
+    if not card.IS_DRY:  # cuDNN computes in TF32, and adds in no fixed order
+        assert_within_rounding(gradients(model), gradients(plain), 5e-2 if has_autocast else 5e-3)
+
+
+@pytest.mark.parametrize(("loss", "strategy"), [(kinds.ignored_labels, "accumulate"), (kinds.contrastive, "chunk")])
+def test_a_split_gives_the_whole_batchs_gradient(device, has_autocast, loss, strategy):
+    (plain, model), batch = twins(device, dropout=0.0), batch_on(device)
+    loss = torch.autocast(device, torch.bfloat16, enabled=has_autocast)(loss)
+    loss(plain, batch).backward()
+    step = autobatch.train_step(model, exact=True)(lambda batch: loss(model, batch))
+    with inject_oom(model.blocks[0], above=12) as fault, logged() as log, stale_values_ignored():
+        step(batch)
+    assert fault.fired
+    assert step.strategy == strategy, log
+    assert_same_gradients(model, plain, has_autocast)
+
+
+@pytest.mark.parametrize("failures", [1, 2])
+def test_a_recomputation_sees_the_same_dropout_masks(device, has_autocast, failures):
+    """After a second failure, the layers inside each block are checkpointed too."""
+    (plain, model), batch = twins(device, dropout=0.5), batch_on(device)
+    loss = torch.autocast(device, torch.bfloat16, enabled=has_autocast)(kinds.mean)
+    seed_everything(1)
+    loss(plain, batch).backward()
+    step = autobatch.train_step(model, exact=True)(lambda unsplittable: loss(model, vars(unsplittable)))
+    seed_everything(1)
+    with (
+        inject_oom(model.blocks[0], phase="backward", times=failures) as fault,
+        logged() as log,
+        stale_values_ignored(),
+    ):
+        step(SimpleNamespace(**batch))
+    assert fault.fired
+    assert step.strategy == "checkpoint", log
+    assert_same_gradients(model, plain, has_autocast)

@@ -39,6 +39,20 @@ def take_rows(node: Any, rows: slice | list[int]) -> Any:
     return type(node).from_data_list([node.get_example(index) for index in indices], follow_batch=followed)
 
 
+def can_take_rows(node: Any) -> bool:
+    """A batch of graphs comes apart as it was collated, and would lose attributes or edges that were added since."""
+    if not _is_graph_batch(node):
+        return True
+    try:
+        return _shapes_in(take_rows(node, slice(None))) == _shapes_in(node)
+    except (LookupError, RuntimeError):  # it has lost some, or was not made from a list of graphs
+        return False
+
+
+def _shapes_in(graphs: Any) -> list[dict[str, object]]:
+    return [{key: getattr(value, "shape", None) for key, value in store.items()} for store in graphs.stores]
+
+
 def tensors_inside(node: Any) -> list[Tensor]:
     if isinstance(node, PackedSequence):
         values: Any = node.data, node.sorted_indices, node.unsorted_indices

@@ -23,6 +23,8 @@ from autobatch.data.structure import (
     node_at,
     once_for_each_array,
     rebuild,
+    sequence_like,
+    tensor_like,
 )
 
 _MOST_FIELDS = 16  # a longer list holds samples
@@ -43,7 +45,8 @@ class Layout:
         try:
             plain = ((path, axis) for path, axis in self.axes.items() if path not in self.ragged)
             (rows,) = {_lengths(node_at(inputs, path))[axis] for path, axis in plain}
-            return rows if all(self.items_by_row(inputs, rows).values()) else None
+            is_intact = all(containers.can_take_rows(node_at(inputs, path)) for path in self.axes)
+            return rows if is_intact and all(self.items_by_row(inputs, rows).values()) else None
         except (LookupError, TypeError, ValueError):
             return None
 
@@ -72,9 +75,9 @@ def _take_rows(rows: slice | list[int], node: Any, axis: int, items_by_row: tupl
         else:
             rows = [item for row in rows for item in range(starts[row], starts[row + 1])]
     if is_array(node):
-        return node[(*[slice(None)] * axis, rows)]
+        return tensor_like(node, node[(*[slice(None)] * axis, rows)])
     if is_sequence(node):
-        return type(node)(node[rows] if isinstance(rows, slice) else [node[row] for row in rows])
+        return sequence_like(node, node[rows] if isinstance(rows, slice) else [node[row] for row in rows])
     return containers.take_rows(node, rows)
 
 

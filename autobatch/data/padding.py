@@ -7,7 +7,7 @@ from typing import Any
 
 from torch import Tensor
 
-from autobatch.data.structure import map_leaves, rebuild
+from autobatch.data.structure import map_leaves, rebuild, tensor_like
 
 _MULTIPLE = 8  # of the length, which suits tensor cores and keeps the shapes few
 
@@ -27,4 +27,4 @@ def trimmed(data: Any, longest: int) -> Any:
     padded = {name: value for name, value in data.items() if isinstance(value, Tensor) and value.shape[:2] == shape}
     if length >= shape[1] or not all(bool((each[:, length:] == each[0, -1]).all()) for each in padded.values()):
         return data
-    return rebuild(data, {**data, **map_leaves(lambda value: value[:, :length].contiguous(), padded)})
+    return rebuild(data, {**data, **map_leaves(lambda x: tensor_like(x, x[:, :length].contiguous()), padded)})

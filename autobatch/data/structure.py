@@ -8,7 +8,7 @@ from __future__ import annotations
 import copy
 import dataclasses
 from collections import UserDict
-from collections.abc import Callable, Hashable, Iterator, Mapping, MutableMapping
+from collections.abc import Callable, Hashable, Iterator, Mapping, MutableMapping, Sequence
 from typing import Any
 
 import torch
@@ -61,11 +61,37 @@ def rebuild(node: Any, entries: dict[Any, Any]) -> Any:
             rebuilt[key] = value
         return rebuilt
     if isinstance(node, list | tuple):
-        return type(node)(*entries.values()) if hasattr(node, "_fields") else type(node)(list(entries.values()))
+        return sequence_like(node, list(entries.values()))
     rebuilt = copy.copy(node)
     for name, value in entries.items():
         object.__setattr__(rebuilt, name, value)  # it may be frozen
     return rebuilt
+
+
+def sequence_like(node: Any, items: Sequence[Any]) -> Any:
+    """A list or a tuple of these items, with the class and attributes of `node`."""
+    if isinstance(node, list) and type(node) is not list:
+        rebuilt = copy.copy(node)
+        rebuilt[:] = items
+    elif hasattr(node, "__dict__"):  # its constructor may take other arguments
+        rebuilt = tuple.__new__(type(node), items)
+        vars(rebuilt).update(vars(node))
+    else:
+        rebuilt = type(node)(*items) if hasattr(node, "_fields") else type(node)(items)
+    return rebuilt
+
+
+def tensor_like(original: Any, part: Any) -> Any:
+    """A slice or a copy of a tensor, with the class and attributes that it lost. torchvision's transforms read them."""
+    if not isinstance(original, Tensor) or isinstance(original, torch.nn.Parameter):
+        return part
+    is_subclass = type(original) is not Tensor
+    if is_subclass and type(part) is Tensor:
+        part = part.as_subclass(type(original))
+    for name, value in vars(original).items():
+        if is_subclass or not name.startswith("_"):  # torch's own marks, as for dynamic shapes, are private
+            vars(part).setdefault(name, value)
+    return part
 
 
 def _is_plain_list(node: Any) -> bool:

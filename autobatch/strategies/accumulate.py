@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 
 from autobatch.data.micro_batches import Batch
-from autobatch.data.structure import leaves, map_leaves
+from autobatch.data.structure import leaves, map_leaves, tensor_like
 from autobatch.state.saved import SavedState
 from autobatch.step.base import Step
 from autobatch.strategies.analysis.analyse import Analysis
@@ -117,7 +117,7 @@ class _DetachedInputs:
     def _stand_in(self, leaf: Any) -> Any:
         if not isinstance(leaf, Tensor) or leaf.grad_fn is None:
             return leaf
-        return self._stand_ins.setdefault(id(leaf), (leaf, leaf.detach().requires_grad_()))[1]
+        return self._stand_ins.setdefault(id(leaf), (leaf, tensor_like(leaf, leaf.detach()).requires_grad_()))[1]
 
     def leaves(self) -> list[Tensor]:
         return [stand_in for _, stand_in in self._stand_ins.values()]

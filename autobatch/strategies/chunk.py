@@ -11,10 +11,10 @@ from functools import partial
 from typing import Any
 
 import torch
-from torch import nn
+from torch import Tensor, nn
 
 from autobatch.data.micro_batches import Batch
-from autobatch.data.structure import Path, leaves, map_with_paths, once_for_each_array
+from autobatch.data.structure import Path, leaves, map_with_paths, once_for_each_array, tensor_like
 from autobatch.patching import as_method, patched
 from autobatch.strategies.analysis.chunkable import Chunking, Signature, signature_of
 from autobatch.strategies.analysis.sites import current_site
@@ -45,7 +45,7 @@ def chunked(
             return forward(*args, **kwargs)
         sizes, outputs = batch.sizes(chunk_size), []
         # Split once, since each slice would give its input a gradient of the whole batch's size.
-        split = once_for_each_array(lambda x, axis: x.split([n * x.shape[axis] // batch.rows for n in sizes], axis))
+        split = once_for_each_array(partial(_split, sizes))
         parts = {path: split(given[path], axis) for path, axis in chunking.inputs.items()}
         observer, inner = Observer(chunking.expected, has_wrappers=False), list(module.modules())
         for index in range(len(sizes)):
@@ -60,6 +60,11 @@ def chunked(
                 patched(module, "forward", as_method(module, partial(in_chunks, module, module.forward)))
             )
         yield
+
+
+def _split(sizes: list[int], tensor: Tensor, axis: int) -> list[Tensor]:
+    each_row = tensor.shape[axis] // sum(sizes)
+    return [tensor_like(tensor, part) for part in tensor.split([size * each_row for size in sizes], axis)]
 
 
 def _chunk_of(parts: dict[Path, Any], index: int, path: Path, leaf: Any) -> Any:

@@ -21,6 +21,7 @@ from autobatch.data.structure import (
     map_leaves,
     map_with_paths,
     once_for_each_array,
+    tensor_like,
     tensors_in,
 )
 from autobatch.memory.storages import clear_gradients
@@ -143,8 +144,9 @@ def private_copy(batch: Batch) -> Batch:
     @once_for_each_array
     def private(leaf: Any, _row: int | None) -> Any:  # copies of a row in a list must become tensors of their own
         if id(leaf) in in_batch:
-            return leaf.detach().clone().requires_grad_(leaf.requires_grad)
-        return leaf.detach().requires_grad_() if isinstance(leaf, Tensor) and leaf.grad_fn is not None else leaf
+            return tensor_like(leaf, leaf.detach().clone()).requires_grad_(leaf.requires_grad)
+        has_graph = isinstance(leaf, Tensor) and leaf.grad_fn is not None
+        return tensor_like(leaf, leaf.detach()).requires_grad_() if has_graph else leaf
 
     data, args, kwargs = map_with_paths(lambda path, leaf: private(leaf, batch.row_of_item(path)), batch.inputs)
     return replace(batch, data=data, args=args, kwargs=kwargs)

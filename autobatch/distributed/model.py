@@ -144,6 +144,10 @@ def is_wrapper_module(module: nn.Module) -> bool:
     )
 
 
+def is_fsdp(module: nn.Module) -> bool:
+    return _wrapper_type(module) not in (None, Ddp)
+
+
 def holds_sharded_units(module: nn.Module) -> bool:
     """Whether a call of the module's `forward` runs FSDP units, and so issues collectives."""
     return any(_wrapper_type(each) is not None for each in module.modules() if each is not module)

@@ -41,6 +41,7 @@ class Analyses:
         self._entries: dict[object, _Entry] = {}
         self._modules_key: object = None
         self.unrestored: list[str] = []  # what the step changes, and a failed attempt does not put back
+        self.changed_weight: str | None = None  # a trainable one that it changes in place, and so has no copy
         self._count = 0
 
     def known(self, batch: Batch) -> Analysis | None:
@@ -67,6 +68,8 @@ class Analyses:
                 with coordinator.local_collectives(), uncompiled(), self._step.frugal():
                     analysis = analyse(self._step, batch.with_layout(None), state, first_row=self._count - 1)
                 unrestored = [name for name, is_result in state.variables.changes() if not is_result]
+                written = (p for p in state.parameters() if p.requires_grad and state.copy_on_write.has_copy(p))
+                self.changed_weight = next(map(state.inventory.name_of, written), self.changed_weight)
             finally:
                 retry_once(lambda: state.restore(with_gradients=True, all_variables=True), release)
         self.unrestored = self.unrestored or unrestored

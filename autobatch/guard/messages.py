@@ -22,6 +22,7 @@ class Warnings:
     def __init__(self, step: Step, *, is_users_word: bool) -> None:
         self._step, self._is_users_word = step, is_users_word
         self._inexact_steps, self._is_contradicted, self._has_side_effect = 0, False, False
+        self._has_changed_weight = False
 
     def of_side_effects(self, names: list[str]) -> None:
         if names and not self._has_side_effect:
@@ -30,6 +31,15 @@ class Warnings:
                 "The step changes `%s`, which belongs to no module. That happens again in each attempt and in each "
                 "micro-batch. To have it happen once, keep it on the model.",
                 names[0],
+            )
+
+    def of_changed_weight(self, name: str | None) -> None:
+        if name and not self._has_changed_weight:
+            self._has_changed_weight = True
+            logger.warning(
+                "The step changes the trainable %s in place. Such weights are not copied, so a retry makes the change "
+                "again. That does no harm to a clamp; make any other change outside the step.",
+                name,
             )
 
     def of_inexactness(self, progress: Progress, order: Order, contradiction: str | None) -> bool:

@@ -63,6 +63,7 @@ class StateSaver:
                 variables=SavedVariables(nearby, step.owner, has_peers=step.coordinator.world_size > 1),
                 changing=self._changing_ids,
                 on_device=on_device,
+                keeps_updates=not step.is_atomic,
                 copies_gradients=step.is_training or not on_device,
                 suspects_garbage=is_retry,
             )

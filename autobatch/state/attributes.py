@@ -8,7 +8,7 @@ from collections.abc import Iterable, Iterator
 from typing import Any
 
 from torch import Tensor
-from torch.nn.parameter import is_lazy
+from torch.nn.parameter import Parameter, is_lazy
 
 from autobatch.memory.storages import dense_parts, is_leaf
 from autobatch.state.detaching import detached_copies, has_graph
@@ -32,6 +32,7 @@ class SavedAttributes:
         self._containers: list[tuple[Any, Any]] = []
         self._lengths: list[tuple[Any, int]] = []
         self._data: list[tuple[Tensor, Tensor]] = []
+        self._assignable: list[tuple[Tensor, Tensor]] = []
 
     def met(self) -> list[object]:
         """The containers and tensors that `add` has come across."""
@@ -51,6 +52,14 @@ class SavedAttributes:
     def add_tables(self, tables: list[Any]) -> None:
         """Save these mappings, but not what their values hold."""
         self._containers += [(table, table.copy() if type(table) is dict else dict(table.items())) for table in tables]
+
+    def add_data_of(self, tensors: Iterable[Any]) -> None:
+        """Save which memory these tensors view, which an assignment to `.data` changes without writing to any."""
+        self._assignable += [(tensor, tensor.data) for tensor in tensors if type(tensor) in (Tensor, Parameter)]
+
+    def forget_data(self) -> None:
+        """Let go of that memory, or an optimizer that assigns to `.data` would run beside the old weights."""
+        self._assignable = []
 
     def add_containers_of(self, earlier: SavedAttributes) -> None:
         """Save all that restoring `earlier` would take out of a container, however long that is."""
@@ -126,6 +135,15 @@ class SavedAttributes:
         for tensor, data in self._data:
             if is_lazy(tensor) or _placement(tensor) != _placement(data):
                 tensor.data = data
+        for tensor, data in self._assignable:
+            if is_other_data(tensor, data):
+                tensor.data = data
+
+
+def is_other_data(tensor: Tensor, data: Tensor) -> bool:
+    """Whether `tensor.data = data` would give it other values. A cast or a move, as by `Module.to`, does not count."""
+    is_comparable = (tensor.dtype, tensor.device) == (data.dtype, data.device) and not tensor.is_nested
+    return is_comparable and _placement(tensor) != _placement(data)
 
 
 def _differ(container: Any, saved: Any) -> bool:

@@ -12,7 +12,7 @@ from torch import Tensor, nn
 from torch.optim import Optimizer
 from torch.optim.lr_scheduler import LRScheduler
 
-from autobatch.distributed.model import WrappedModel, is_wrapper_module
+from autobatch.distributed.model import WrappedModel, is_fsdp, is_wrapper_module
 from autobatch.memory.storages import is_leaf
 from autobatch.state.optimizers import parameters_of
 from autobatch.state.reachable import objects_near
@@ -33,6 +33,7 @@ class Inventory:
         self.optimizers = [thing for thing in things if isinstance(thing, Optimizer)]
         self.schedulers = [thing for thing in things if isinstance(thing, LRScheduler)]
         self.scalers = [thing for thing in things if isinstance(thing, torch.amp.GradScaler)]
+        self.has_fsdp = any(map(is_fsdp, self.modules))
         self.optimized_ids = frozenset(map(id, parameters_of(self.optimizers)))
         self._parameter_tables = list(filter(None, map(own_parameters_of, self.modules)))
         known = {id(parameter) for table in self._parameter_tables for parameter in table.values()}

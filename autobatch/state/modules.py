@@ -25,9 +25,17 @@ class ModuleState:
     """Attributes and buffers, with the contents of the tensors that are small or whose ids are in `changing`.
 
     `others` are further objects and containers, such as a cache of keys and values that is passed from block to block.
+    `with_weights` also undoes assignments to the parameters' `.data`, which must be left alone under FSDP.
     """
 
-    def __init__(self, modules: Iterable[nn.Module], changing: Collection[int], others: Sequence[object] = ()) -> None:
+    def __init__(
+        self,
+        modules: Iterable[nn.Module],
+        changing: Collection[int],
+        others: Sequence[object] = (),
+        *,
+        with_weights: bool = False,
+    ) -> None:
         self._modules = [module for module in modules if not is_wrapper_module(module)]
         self._changing, self._variables = changing, [each for each in others if isinstance(each, Variables)]
         self.attributes = attributes = SavedAttributes(is_deep=False)
@@ -39,7 +47,9 @@ class ModuleState:
         attributes.add(getattr(other, "__dict__", None) for other in others if not isinstance(other, Tensor))
         held = [each for each in attributes.met() if isinstance(each, Tensor) and not isinstance(each, nn.Parameter)]
         whole = [each for each in held if base_of(each) is None and (type(each) is Tensor or not each.requires_grad)]
-        weights = (each for module in self._modules for each in own_parameters_of(module).values())
+        weights = [each for module in self._modules for each in own_parameters_of(module).values()]
+        self._with_weights = with_weights
+        attributes.add_data_of([*(each for each in whole if each.grad_fn is None), *(weights if with_weights else ())])
         self._backup = Backup(on_device=True)
         self._backup.add(
             each for each in whole if each.numel() <= (_TOTAL_ELEMENTS if each.requires_grad else SMALL_ELEMENTS)
@@ -73,7 +83,7 @@ class ModuleState:
     @contextmanager
     def revisited(self) -> Iterator[None]:
         """Go back to the saved state inside the block, and then return to the present one."""
-        present = ModuleState(self._modules, self._changing, self._variables)
+        present = ModuleState(self._modules, self._changing, self._variables, with_weights=self._with_weights)
         # What the modules have handed on since, such as a running total, is written to as well.
         present.attributes.add_containers_of(self.attributes)
         present._backup.add_storages(self._backup.storages())

@@ -37,6 +37,7 @@ class SavedState:
         others: Tensors outside the inventory that the step may change, or give a gradient.
         variables: What the step's function holds outside any module.
         on_device: Keep the copies beside their tensors, which is faster but may run out of memory.
+        keeps_updates: The step runs its optimizers itself, and what they do to their parameters stands.
         copies_gradients: False if the step runs no backward pass.
         suspects_garbage: An attempt has failed already, so a further failure calls for a full garbage collection.
     """
@@ -50,6 +51,7 @@ class SavedState:
         variables: SavedVariables | None = None,
         changing: Collection[int] = (),
         on_device: bool = False,
+        keeps_updates: bool = True,
         copies_gradients: bool = True,
         suspects_garbage: bool = False,
     ) -> None:
@@ -63,7 +65,7 @@ class SavedState:
         self._attributes = SavedAttributes(is_deep=is_deep)
         # Weak, because a step may make an optimizer for each batch, whose memory training would not hold on to.
         self._adopted: MutableMapping[Optimizer, SavedAttributes] = WeakKeyDictionary() if is_deep else {}
-        copied, watched = self._save_deeply() if is_deep else self._save_lightly(changing)
+        copied, watched = self._save_deeply() if is_deep else self._save_lightly(changing, keeps_updates)
         self.copy_on_write = CopyOnWrite(watched)
         self._gradients = EarlierGradients(self.model, self._parameters)
         gradients = self._gradients.tensors() if copies_gradients else []
@@ -73,7 +75,7 @@ class SavedState:
             self._backup.add(copied)
             self._gradient_backup.add(gradients)
 
-    def _save_lightly(self, changing: Collection[int]) -> tuple[list[Tensor], list[Tensor]]:
+    def _save_lightly(self, changing: Collection[int], keeps_updates: bool) -> tuple[list[Tensor], list[Tensor]]:
         """Returns the tensors to copy now, and those to copy on a write."""
         inventory, attributes = self.inventory, self._attributes
         attributes.add_tables(inventory.attribute_tables + inventory.buffer_tables)
@@ -82,6 +84,12 @@ class SavedState:
         attributes.add([scaler_stages(scaler) for scaler in inventory.scalers if scaler.is_enabled()])
         for owner in (*inventory.lazy_modules, *self._helpers()):
             attributes.add_object(owner)
+        assignable = self._parameters + attributes.tensors
+        if keeps_updates:
+            assignable = [each for each in assignable if id(each) not in inventory.optimized_ids]
+        if inventory.has_fsdp:  # it assigns to its parameters' data all the time
+            assignable = [each for each in assignable if type(each) is Tensor and base_of(each) is None]
+        attributes.add_data_of(assignable)
         copied = [tensor for tensor in attributes.tensors if not is_lazy(tensor) and tensor.numel() <= SMALL_ELEMENTS]
         left_out = inventory.optimized_ids.union(map(id, copied))  # an update that a custom step has made stands
         frozen = [each for each in attributes.tensors + self._parameters if not each.requires_grad]
@@ -181,6 +189,7 @@ class SavedState:
         torch.clear_autocast_cache()
 
     def close(self) -> None:
+        self._attributes.forget_data()
         for backup in (self._backup, self._gradient_backup, self.copy_on_write.backup):
             backup.close()
 

@@ -106,7 +106,9 @@ class Recompute:
         named = named_by(modules) if self.is_checked else []
         outer = [each for each in named if isinstance(each, nn.Module)]
         others += [each for each in named if not isinstance(each, nn.Module)]
-        state = ModuleState([*modules, *outer], self.changing, others)
+        state = ModuleState(
+            [*modules, *outer], self.changing, others, with_weights=self.is_checked and not self.is_sharded
+        )
         kept = _Kept(template, state, RandomGenerators([], [*held, *others]))
         checkpoints = _current.get() or Checkpoints()
         checkpoints.kept.add(kept)

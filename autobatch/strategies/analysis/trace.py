@@ -18,6 +18,7 @@ from torch.utils.weak import WeakIdKeyDictionary
 from autobatch.data.structure import Path, leaves
 from autobatch.memory.storages import dense_parts, storages_of, tensors_among
 from autobatch.patching import for_this_thread
+from autobatch.state.attributes import is_other_data
 from autobatch.state.backup import Backup
 from autobatch.strategies.analysis import operators
 from autobatch.strategies.analysis.safe_run import SafeRunner
@@ -30,6 +31,7 @@ from autobatch.strategies.analysis.sites import (
 )
 from autobatch.torch_internals import (
     OperatorMode,
+    is_fake,
     name_of_operator,
     named_arguments,
     without_torch_function,
@@ -163,6 +165,19 @@ class Trace:
         self._add("export", {"self": self.ref_of(tensor)}, [])
         self.ops[-1].result = result
 
+    def allows_assignment(self, tensor: Tensor, data: Tensor) -> bool:
+        """For `tensor.data = data`. If the tensor outlives the run, that is noted as a write, and not carried out."""
+        if is_wrappers_own() or not self._outlives(tensor):
+            return True
+        is_write = is_other_data(tensor, data)
+        if is_write:
+            self.state_writes.append(len(self.ops))
+            self._add(".data =", {}, [])
+        return not (is_write or is_fake(data))
+
+    def _outlives(self, tensor: Tensor) -> bool:
+        return not all(map(self._writes.__contains__, storages_of([tensor])))
+
     def _run(self, operator: Any, args: Any, kwargs: dict[str, Any]) -> Any:
         name = name_of_operator(operator)
         if name.startswith(("profiler::", "prim::")):
@@ -173,7 +188,7 @@ class Trace:
         written = tensors_among(list(written_arguments(operator, args, kwargs)))
         if operators.is_batch_norm(name) and not given.get("training", name == "_batch_norm_with_update"):
             written = []
-        outliving = [each for each in written if not all(map(self._writes.__contains__, storages_of([each])))]
+        outliving = list(filter(self._outlives, written))
         if outliving and not is_wrappers_own():
             self._backup.add(outliving)
             self.state_writes += [] if current_site().is_harmless else [len(self.ops)]
@@ -252,6 +267,8 @@ class _MethodMode(TorchFunctionMode):
         self._trace = trace
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        if func == Tensor.data.__set__ and not self._trace.allows_assignment(*args):  # type: ignore[attr-defined]
+            return None
         ops, start = self._trace.ops, len(self._trace.ops)
         result = func(*args, **(kwargs or {}))
         if func is Tensor.__format__:

@@ -35,8 +35,8 @@ class Inventory:
         self.scalers = [thing for thing in things if isinstance(thing, torch.amp.GradScaler)]
         self.has_fsdp = any(map(is_fsdp, self.modules))
         self.optimized_ids = frozenset(map(id, parameters_of(self.optimizers)))
-        self._parameter_tables = list(filter(None, map(own_parameters_of, self.modules)))
-        known = {id(parameter) for table in self._parameter_tables for parameter in table.values()}
+        self.parameter_tables = list(filter(None, map(own_parameters_of, self.modules)))
+        known = {id(parameter) for table in self.parameter_tables for parameter in table.values()}
         loose = (thing for thing in things if isinstance(thing, Tensor) and id(thing) not in known)
         self._leaves = [tensor for tensor in loose if tensor.requires_grad and is_leaf(tensor)]
         self.buffer_tables = list(map(own_buffers_of, self.modules))
@@ -59,7 +59,7 @@ class Inventory:
 
     def parameters(self) -> list[Tensor]:
         """The modules' parameters and other trainable tensors. One may be there twice."""
-        own = chain.from_iterable([table.values() for table in self._parameter_tables])
+        own = chain.from_iterable([table.values() for table in self.parameter_tables])
         return [each for each in own if each is not None] + self._leaves
 
     def outermost_modules(self) -> list[nn.Module]:

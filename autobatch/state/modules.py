@@ -25,7 +25,7 @@ class ModuleState:
     """Attributes and buffers, with the contents of the tensors that are small or whose ids are in `changing`.
 
     `others` are further objects and containers, such as a cache of keys and values that is passed from block to block.
-    `with_weights` also undoes assignments to the parameters' `.data`, which must be left alone under FSDP.
+    `with_weights` also undoes assignments to parameters and to their `.data`, which must be left alone under FSDP.
     """
 
     def __init__(
@@ -41,6 +41,7 @@ class ModuleState:
         self.attributes = attributes = SavedAttributes(is_deep=False)
         for module in self._modules:
             attributes.add_tables([vars(module), own_buffers_of(module)])
+            attributes.add_tables([own_parameters_of(module)] if with_weights else [])
             attributes.add([*own_attributes_of(module).values(), *own_buffers_of(module).values()])
         attributes.add_tables(self._variables)
         attributes.add(others)

@@ -84,12 +84,7 @@ class SavedState:
         attributes.add([scaler_stages(scaler) for scaler in inventory.scalers if scaler.is_enabled()])
         for owner in (*inventory.lazy_modules, *self._helpers()):
             attributes.add_object(owner)
-        assignable = self._parameters + attributes.tensors
-        if keeps_updates:
-            assignable = [each for each in assignable if id(each) not in inventory.optimized_ids]
-        if inventory.has_fsdp:  # it assigns to its parameters' data all the time
-            assignable = [each for each in assignable if type(each) is Tensor and base_of(each) is None]
-        attributes.add_data_of(assignable)
+        self._save_what_is_assigned_to(keeps_updates)
         copied = [tensor for tensor in attributes.tensors if not is_lazy(tensor) and tensor.numel() <= SMALL_ELEMENTS]
         left_out = inventory.optimized_ids.union(map(id, copied))  # an update that a custom step has made stands
         frozen = [each for each in attributes.tensors + self._parameters if not each.requires_grad]
@@ -101,6 +96,18 @@ class SavedState:
         if self.model.wrappers:  # FSDP's views of its flat parameters are its own to reset
             copied, watched = ([each for each in kind if base_of(each) is None] for kind in (copied, watched))
         return copied, watched
+
+    def _save_what_is_assigned_to(self, keeps_updates: bool) -> None:
+        """A step may give a module a new parameter, or a tensor new `.data`, without writing to any memory."""
+        inventory, attributes = self.inventory, self._attributes
+        tensors = self._parameters + attributes.tensors
+        if keeps_updates:
+            tensors = [each for each in tensors if id(each) not in inventory.optimized_ids]
+        if inventory.has_fsdp:  # it does both to parameters all the time, and resets them itself
+            tensors = [each for each in tensors if type(each) is Tensor and base_of(each) is None]
+        else:
+            attributes.add_tables(inventory.parameter_tables)
+        attributes.add_data_of(tensors)
 
     def _save_deeply(self) -> tuple[list[Tensor], list[Tensor]]:
         inventory, attributes = self.inventory, self._attributes

@@ -32,7 +32,7 @@ from autobatch.state.saved import SavedState
 from autobatch.step.autograd import nodes_behind, on_backward
 from autobatch.step.base import Step, TrialRun, current_trial
 from autobatch.strategies.analysis.trace import Ref, Trace, TraceStopped
-from autobatch.torch_internals import base_of, custom_function_of
+from autobatch.torch_internals import base_of, custom_function_of, is_fake
 
 _SAMPLED_ELEMENTS = 64
 
@@ -70,7 +70,8 @@ class Runner:
         """With `backward_scale`, also back-propagate that multiple of the loss. Module attributes stay as changed."""
         step, state = self._step, self._state
         run = Run(Trace(state.copy_on_write.backup, is_fake=is_fake))
-        before = {module: ModuleState([module], ()) for module in state.inventory.own_modules}
+        with_weights = not state.inventory.has_fsdp
+        before = {each: ModuleState([each], (), with_weights=with_weights) for each in state.inventory.own_modules}
         try:
             with self._setting(keeps_activations=self._keeps_activations or bool(backward_scale)):
                 self._forward(run, private_copy(batch), backward_scale, watch or nullcontext)
@@ -186,7 +187,10 @@ def _changes(module: nn.Module, saved: ModuleState, trace: Trace) -> Iterator[tu
 
 def _is_equivalent(old: Any, new: Any) -> bool:
     if isinstance(old, Tensor) and isinstance(new, Tensor):
-        is_weight = new.requires_grad or (base_of(new) is not None and not new.untyped_storage().nbytes())
+        if is_fake(old) or is_fake(new):  # there are no values to compare
+            return True
+        is_derived = new.requires_grad and not isinstance(new, nn.Parameter)
+        is_weight = is_derived or (base_of(new) is not None and not new.untyped_storage().nbytes())
         return is_weight or (old.shape == new.shape and old.device == new.device and old.equal(new))
     if (entries := children(new)) is not None and (others := children(old)) is not None:
         return entries.keys() == others.keys() and all(_is_equivalent(others[key], entries[key]) for key in entries)

@@ -1,4 +1,4 @@
-"""Steps that assign to a tensor's `.data`, which no operator and no version counter shows."""
+"""Steps that assign to a parameter or to a tensor's `.data`, which no operator and no version counter shows."""
 
 import copy
 
@@ -32,6 +32,14 @@ def queue(layer, _):
     layer.queue.data = torch.cat([layer.queue, layer.queue[-1:] + 1])
 
 
+def new_parameter(layer, x):
+    layer.frozen = nn.Parameter(layer.frozen.detach() * 0.9 + x.detach().mean())
+
+
+def new_parameter_without_rows(layer, _):
+    layer.frozen = nn.Parameter(layer.frozen.detach() * 0.9)
+
+
 class Layer(nn.Linear):
     def __init__(self, change):
         super().__init__(8, 8)
@@ -49,7 +57,9 @@ def network(change):
 
 
 @pytest.mark.parametrize("healthy_steps", [0, 1])
-@pytest.mark.parametrize("change", [max_norm, decay, running_average, teacher, queue])
+@pytest.mark.parametrize(
+    "change", [max_norm, decay, running_average, teacher, queue, new_parameter, new_parameter_without_rows]
+)
 def test_the_assignment_is_made_once(change, healthy_steps):
     model, batch = network(change), torch.randn(16, 8)
     plain = copy.deepcopy(model)
@@ -69,6 +79,22 @@ def test_the_assignment_is_made_once(change, healthy_steps):
     assert_identical(model.state_dict(), plain.state_dict())
 
 
+@pytest.mark.parametrize("name", ["frozen", "an_attribute"])
+def test_assigning_the_same_values_each_time_is_no_change(name):
+    def copy_weight(layer, _):
+        values = layer.weight.detach() * 2
+        setattr(layer, name, nn.Parameter(values, requires_grad=False) if name == "frozen" else values)
+
+    model, batch = network(copy_weight), torch.randn(16, 8)
+    (plain := copy.deepcopy(model))(batch).square().mean().backward()
+    step = autobatch.train_step(model)(lambda batch: model(batch).square().mean())
+    with inject_oom(model, above=4) as fault:
+        step(batch)
+    assert (bool(fault.fired), step.strategy) == (True, "accumulate")
+    assert_within_rounding(gradients(model), gradients(plain))
+    assert_identical(model.state_dict(), plain.state_dict())
+
+
 def test_a_cast_of_the_model_inside_the_step_is_no_change():
     model, batch = nn.Linear(8, 8), torch.randn(16, 8)
     (plain := copy.deepcopy(model))(batch).square().mean().backward()
@@ -77,6 +103,42 @@ def test_a_cast_of_the_model_inside_the_step_is_no_change():
         step(batch)
     assert (bool(fault.fired), step.strategy) == (True, "accumulate")
     assert_within_rounding(gradients(model), gradients(plain))
+
+
+def test_a_parameter_that_the_first_call_makes_gets_the_whole_batchs_gradient():
+    def make_once(layer, _):
+        if layer.bias is None:
+            layer.bias = nn.Parameter(torch.randn(8))
+
+    def loss(model, batch):
+        return nn.functional.cross_entropy(model(batch[0]), batch[1])
+
+    model, batch = Layer(make_once), (torch.randn(16, 8), torch.tensor([-100] * 3 + [1, 2, 3] * 4 + [4]))
+    model.bias = None
+    plain, step = copy.deepcopy(model), autobatch.train_step(model, exact=True)(lambda batch: loss(model, batch))
+    torch.manual_seed(1)
+    loss(plain, batch).backward()
+    torch.manual_seed(1)
+    with inject_oom(model, phase="backward", above=4) as fault:
+        step(batch)
+    assert (bool(fault.fired), step.strategy) == (True, "accumulate")
+    assert_within_rounding(gradients(model), gradients(plain))
+
+
+@pytest.mark.parametrize("scale", [1.0001, 2.0])
+def test_a_recomputation_sees_the_weights_of_a_functional_call(scale):
+    def loss(model, batch):
+        weights = {name: weight * scale for name, weight in model.named_parameters()}
+        return torch.func.functional_call(model, weights, (batch,)).std()
+
+    model, batch = network(lambda *_: None), torch.randn(16, 8)
+    plain, step = copy.deepcopy(model), autobatch.train_step(model, exact=True)(lambda batch: loss(model, batch))
+    loss(plain, batch).backward()
+    with inject_oom(model, phase="backward") as fault:
+        step(batch)
+    assert fault.fired
+    assert_within_rounding(gradients(model), gradients(plain))
+    assert all(type(each) is nn.Parameter for each in model.parameters())
 
 
 def test_an_optimizer_that_assigns_frees_the_old_weights():

@@ -9,8 +9,10 @@ from autobatch.data.layouts import structure_of
 from autobatch.data.micro_batches import Batch
 from autobatch.distributed.coordinator import Coordinator
 from autobatch.guard.saving import StateSaver
+from autobatch.memory.storages import storages_of
 from autobatch.recovery.attempt import retry_once
 from autobatch.recovery.compilation import uncompiled
+from autobatch.state.saved import SavedState
 from autobatch.step.base import Step
 from autobatch.strategies.analysis.analyse import Analysis, analyse
 
@@ -41,7 +43,7 @@ class Analyses:
         self._entries: dict[object, _Entry] = {}
         self._modules_key: object = None
         self.unrestored: list[str] = []  # what the step changes, and a failed attempt does not put back
-        self.changed_weight: str | None = None  # a trainable one that it changes in place, and so has no copy
+        self.uncopied: str | None = None  # a tensor that it changes in place, and of which no copy is kept
         self._count = 0
 
     def known(self, batch: Batch) -> Analysis | None:
@@ -68,8 +70,7 @@ class Analyses:
                 with coordinator.local_collectives(), uncompiled(), self._step.frugal():
                     analysis = analyse(self._step, batch.with_layout(None), state, first_row=self._count - 1)
                 unrestored = [name for name, is_result in state.variables.changes() if not is_result]
-                written = (p for p in state.parameters() if p.requires_grad and state.copy_on_write.has_copy(p))
-                self.changed_weight = next(map(state.inventory.name_of, written), self.changed_weight)
+                self.uncopied = self.uncopied or _name_of_uncopied(state)
             finally:
                 retry_once(lambda: state.restore(with_gradients=True, all_variables=True), release)
         self.unrestored = self.unrestored or unrestored
@@ -83,3 +84,10 @@ class Analyses:
             self._entries[form] = _Entry(analysis, lifetime, batch.cost)
             self._modules_key = self._saver.modules_key
         return analysis
+
+
+def _name_of_uncopied(state: SavedState) -> str | None:
+    for storage in state.unforeseen_writes()[:1]:
+        weights = (each for each in state.parameters() if storage in storages_of([each]))
+        return next(map(state.inventory.name_of, weights), f"a tensor of {storage.nbytes()} bytes")
+    return None

@@ -223,7 +223,7 @@ class Guard:
         if order.plan is not WHOLE or progress.analysis is not None:
             planner.record_success(order)
             self._warnings.of_side_effects(planner.analyses.unrestored)
-            self._warnings.of_changed_weight(planner.analyses.changed_weight)
+            self._warnings.of_uncopied(planner.analyses.uncopied)
             policy.stats.inexact_steps += self._warnings.of_inexactness(progress, order, contradiction)
 
     def _give_up(self, error: BaseException, batch: Batch) -> None:

@@ -22,7 +22,7 @@ class Warnings:
     def __init__(self, step: Step, *, is_users_word: bool) -> None:
         self._step, self._is_users_word = step, is_users_word
         self._inexact_steps, self._is_contradicted, self._has_side_effect = 0, False, False
-        self._has_changed_weight = False
+        self._has_uncopied = False
 
     def of_side_effects(self, names: list[str]) -> None:
         if names and not self._has_side_effect:
@@ -33,12 +33,12 @@ class Warnings:
                 names[0],
             )
 
-    def of_changed_weight(self, name: str | None) -> None:
-        if name and not self._has_changed_weight:
-            self._has_changed_weight = True
+    def of_uncopied(self, name: str | None) -> None:
+        if name and not self._has_uncopied:
+            self._has_uncopied = True
             logger.warning(
-                "The step changes the trainable %s in place. Such weights are not copied, so a retry makes the change "
-                "again. That does no harm to a clamp; make any other change outside the step.",
+                "The step changes %s in place, and no copy of it is kept, so a retry makes the change again. That does "
+                "no harm to a clamp. Make any other change outside the step, or to a buffer of the model.",
                 name,
             )
 

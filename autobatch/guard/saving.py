@@ -60,7 +60,7 @@ class StateSaver:
             return SavedState(
                 self.inventory(),
                 others=others,
-                variables=SavedVariables(nearby, step.owner, has_peers=step.coordinator.world_size > 1),
+                variables=SavedVariables(nearby, step.owner, has_peers=has_peers, schedules=schedules),
                 changing=self._changing_ids,
                 on_device=on_device,
                 keeps_updates=not step.is_atomic,
@@ -69,6 +69,9 @@ class StateSaver:
             )
 
         step, nearby, self._nearby = self._step, self._nearby or objects_near(self._roots(batch), is_shallow=True), []
+        has_peers = step.coordinator.world_size > 1
+        # Some optimizers count their updates in their groups, and those that a custom step has made stand.
+        schedules = self.inventory().schedules() if step.is_atomic else []
         others = self._leaves_behind_inputs(batch)
         others += [thing for thing in nearby if isinstance(thing, Tensor) and is_leaf(thing)]
         try:

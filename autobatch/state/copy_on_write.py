@@ -38,7 +38,7 @@ class CopyOnWrite:
         return EagerOperatorMode(run)
 
     def copied(self) -> list[Tensor]:
-        return [tensor for tensor in self.tensors if self.has_copy(tensor)]
+        return [tensor for tensor in self.tensors if self._has_copy(tensor)]
 
     def samples(self) -> list[list[bytes]]:
         """The first bytes of each tensor, which show most writes that bypass torch. It waits for the device."""
@@ -50,7 +50,7 @@ class CopyOnWrite:
         if samples is not None:
             pairs = zip(self.tensors, samples, self.samples(), strict=True)
             changed += [tensor for tensor, before, now in pairs if before != now and all(before + now)]
-        return [tensor for tensor in changed if not self.has_copy(tensor)]
+        return [tensor for tensor in changed if not self._has_copy(tensor)]
 
-    def has_copy(self, tensor: Tensor) -> bool:
+    def _has_copy(self, tensor: Tensor) -> bool:
         return any(storage in self.backup for storage in storages_of([tensor]))

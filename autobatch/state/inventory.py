@@ -62,6 +62,10 @@ class Inventory:
         own = chain.from_iterable([table.values() for table in self.parameter_tables])
         return [each for each in own if each is not None] + self._leaves
 
+    def schedules(self) -> list[dict[str, Any]]:
+        """The dictionaries that a change of learning rate writes to."""
+        return [*map(vars, self.schedulers), *(group for each in self.optimizers for group in each.param_groups)]
+
     def outermost_modules(self) -> list[nn.Module]:
         inner = {child for module in self.modules for child in module.children()}
         return [module for module in self.modules if module not in inner]

@@ -8,12 +8,12 @@ from itertools import chain
 from weakref import WeakKeyDictionary
 
 import torch
-from torch import Tensor
+from torch import Tensor, UntypedStorage
 from torch.nn.parameter import is_lazy
 from torch.optim import Optimizer
 from torch.utils.hooks import RemovableHandle
 
-from autobatch.memory.storages import bytes_of, clear_gradients
+from autobatch.memory.storages import bytes_of, clear_gradients, storages_of
 from autobatch.state.attributes import SavedAttributes
 from autobatch.state.backup import Backup
 from autobatch.state.copy_on_write import CopyOnWrite
@@ -87,7 +87,9 @@ class SavedState:
         self._save_what_is_assigned_to(keeps_updates)
         copied = [tensor for tensor in attributes.tensors if not is_lazy(tensor) and tensor.numel() <= SMALL_ELEMENTS]
         left_out = inventory.optimized_ids.union(map(id, copied))  # an update that a custom step has made stands
-        frozen = [each for each in attributes.tensors + self._parameters if not each.requires_grad]
+        # A weight that no optimizer updates is as good as frozen, although `AveragedModel`'s still require gradients.
+        knows_updated = bool(inventory.optimized_ids) and not (keeps_updates or inventory.has_fsdp)
+        frozen = [each for each in attributes.tensors + self._parameters if knows_updated or not each.requires_grad]
         watched = [each for each in frozen if id(each) not in left_out and not is_lazy(each)]
         copied = [each for each in copied if not each.requires_grad] + [
             each for each in watched if id(each) in changing
@@ -149,6 +151,13 @@ class SavedState:
             attributes.add([vars(optimizer)])
             watched = set(map(id, self.copy_on_write.tensors))
             self._backup.add(tensor for tensor in attributes.tensors if id(tensor) not in watched)
+
+    def unforeseen_writes(self) -> list[UntypedStorage]:
+        """The storages in `copy_on_write.backup` that a healthy step's state would have had no copy of."""
+        watched = set(storages_of(self.copy_on_write.tensors))
+        return [
+            each for each in self.copy_on_write.backup.storages() if each not in watched and each not in self._backup
+        ]
 
     def generation_to_collect(self) -> int:
         """A full garbage collection is slow, and needless while all that was made since the save is still young."""

@@ -5,7 +5,7 @@ from __future__ import annotations
 import operator
 import types
 from collections import deque
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Sequence
 from itertools import islice
 from typing import Any
 
@@ -25,12 +25,20 @@ class SavedVariables:
 
     `owner` is the instance whose method the step is. All that it holds counts as a result. With `has_peers` so
     does a counter, because it may decide whether a collective is issued, and must stay the same on all ranks.
+    So does all that `schedules` hold, which are the dictionaries of schedulers and of optimizers' parameter groups.
     """
 
-    def __init__(self, things: Iterable[Any], owner: object = None, *, has_peers: bool = False) -> None:
-        self._owner, self._has_peers = owner, has_peers
+    def __init__(
+        self,
+        things: Iterable[Any],
+        owner: object = None,
+        *,
+        has_peers: bool = False,
+        schedules: Sequence[dict[str, Any]] = (),
+    ) -> None:
+        self._owner, self._has_peers, self._schedules = owner, has_peers, schedules
         self._lists: list[tuple[Any, int, Any]] = []
-        self._tables: list[tuple[Any, dict[Any, Any]]] = []
+        self._tables: list[tuple[Any, dict[Any, Any]]] = [(each, each.copy()) for each in schedules]
         self._functions: list[tuple[types.FunctionType, dict[str, Any]]] = []
         for thing in things:
             if type(thing) in (list, deque):
@@ -76,7 +84,7 @@ class SavedVariables:
 
     def _is_result(self, holder: Any, old: Any, value: Any) -> bool:
         """Whether the value is or holds a tensor, an array or a float, or is kept by the owner."""
-        if _holds(getattr(self._owner, "__dict__", None), holder, 3):
+        if _holds(getattr(self._owner, "__dict__", None), holder, 3) or any(holder is each for each in self._schedules):
             return True
         is_counter = type(old) is type(value) is int or (type(old) is type(holder) is list and len(old) == len(holder))
         if is_counter and self._has_peers:

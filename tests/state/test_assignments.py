@@ -162,4 +162,4 @@ def test_a_change_in_place_to_a_trainable_weight_is_warned_of_once():
         assert_identical(gradients(model), gradients(plain))
         step(batch)
     assert fault.fired
-    assert sum("changes the trainable Sequential.0.0.weight in place" in each for each in log) == 1
+    assert sum("changes Sequential.0.0.weight in place" in each for each in log) == 1

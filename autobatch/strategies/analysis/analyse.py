@@ -145,7 +145,7 @@ def _analyse_layout(step: Step, batch: Batch, state: SavedState, first_row: int)
     analysis, reader = _read(small, large, batch, sizes)
     analysis.chunkable, analysis.has_finished = chunkable, True
     analysis.bytes_outside_chunks = lambda rows: bytes_outside(chunkable(), traces[1], traces[2], sizes, rows)
-    changes = _state_reasons(runs, state)
+    changes = _state_reasons(step, runs, state)
     doubts, analysis.operators = [*changes, *reader.reasons], len(large.trace.ops)
     if not _reaches_the_model(small, large):
         return replace(
@@ -303,7 +303,7 @@ def _likeliest_rule(small: Run, large: Run, sizes: Sizes) -> Rule:
     return Rule("mean", denominators=frozenset(Denominator(each, each) for each in readings))
 
 
-def _state_reasons(runs: list[Run], state: SavedState) -> list[Reason]:
+def _state_reasons(step: Step, runs: list[Run], state: SavedState) -> list[Reason]:
     names = [
         name for run in runs for found in run.changes.values() for name, rows in found if rows or run is not runs[0]
     ]
@@ -311,6 +311,10 @@ def _state_reasons(runs: list[Run], state: SavedState) -> list[Reason]:
     reasons = [Reason(f"it changes {name}, which must happen once for each batch") for name in names]
     for run in runs:
         ops = [run.trace.ops[position] for position in run.trace.state_writes if position < len(run.trace.ops)]
+        if run.trace.gradient_use is not None and step.is_atomic:
+            reasons.append(
+                Reason(f"the code at {run.trace.gradient_use} clears or reads gradients, as zero_grad() does")
+            )
         for op in ops:
             what = (
                 "takes statistics of the whole batch"

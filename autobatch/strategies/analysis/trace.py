@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import inspect
+import traceback
 from collections import Counter
 from collections.abc import Iterable, Iterator
 from contextlib import ExitStack, contextmanager
@@ -100,6 +102,7 @@ class Trace:
         self.contents: dict[int, Any] = {}  # of indices and small constants, by the id of their ref
         self.state_writes: list[int] = []  # positions of the operators that wrote to tensors from before the run
         self.has_gradient_hooks = False
+        self.gradient_use: Site | None = None  # where the step got or set a parameter's `.grad`
         self._backup, self.runner = backup, SafeRunner(is_fake=is_fake)
         self._ids, self._calls_at = count(), Counter[tuple[Site, str]]()
         self._known = WeakIdKeyDictionary()  # for each tensor: its id, and how many writes its storage had had
@@ -174,6 +177,13 @@ class Trace:
             self.state_writes.append(len(self.ops))
             self._add(".data =", {}, [])
         return not (is_write or is_fake(data))
+
+    def note_gradient_use(self, tensor: Tensor) -> None:
+        """A step that clears or reads `.grad` would find the earlier micro-batches' gradients there."""
+        callers = (frame.f_code.co_name for frame, _ in traceback.walk_stack(inspect.currentframe()))
+        is_users = not is_wrappers_own() and "_apply" not in callers  # `Module.to` only passes them on
+        if is_users and self._outlives(tensor):
+            self.gradient_use = current_site()
 
     def _outlives(self, tensor: Tensor) -> bool:
         return not all(map(self._writes.__contains__, storages_of([tensor])))
@@ -269,6 +279,8 @@ class _MethodMode(TorchFunctionMode):
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         if func == Tensor.data.__set__ and not self._trace.allows_assignment(*args):  # type: ignore[attr-defined]
             return None
+        if getattr(func, "__self__", None) is Tensor.grad:
+            self._trace.note_gradient_use(args[0])
         ops, start = self._trace.ops, len(self._trace.ops)
         result = func(*args, **(kwargs or {}))
         if func is Tensor.__format__:

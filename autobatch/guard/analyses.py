@@ -42,7 +42,7 @@ class Analyses:
         self._step, self._saver = step, saver
         self._entries: dict[object, _Entry] = {}
         self._modules_key: object = None
-        self.unrestored: list[str] = []  # what the step changes, and a failed attempt does not put back
+        self.unrestored: str | None = None  # what the step changes, and a failed attempt does not put back
         self.uncopied: str | None = None  # a tensor that it changes in place, and of which no copy is kept
         self._count = 0
 
@@ -69,11 +69,10 @@ class Analyses:
                 retry_once(state.model.reset, release)
                 with coordinator.local_collectives(), uncompiled(), self._step.frugal():
                     analysis = analyse(self._step, batch.with_layout(None), state, first_row=self._count - 1)
-                unrestored = [name for name, is_result in state.variables.changes() if not is_result]
                 self.uncopied = self.uncopied or _name_of_uncopied(state)
             finally:
                 retry_once(lambda: state.restore(with_gradients=True, all_variables=True), release)
-        self.unrestored = self.unrestored or unrestored
+        self.unrestored = self.unrestored or state.variables.side_effect
         if analysis.layout is not None or batch.splitter.split is not None:
             earlier = self._entries.pop(form := structure_of(batch.inputs), None)
             if len(self._entries) >= _FORMS_KEPT:

@@ -24,13 +24,13 @@ class Warnings:
         self._inexact_steps, self._is_contradicted, self._has_side_effect = 0, False, False
         self._has_uncopied = False
 
-    def of_side_effects(self, names: list[str]) -> None:
-        if names and not self._has_side_effect:
+    def of_side_effects(self, name: str | None) -> None:
+        if name and not self._has_side_effect:
             self._has_side_effect = True
             logger.warning(
                 "The step changes `%s`, which belongs to no module. That happens again in each attempt and in each "
                 "micro-batch. To have it happen once, keep it on the model.",
-                names[0],
+                name,
             )
 
     def of_uncopied(self, name: str | None) -> None:

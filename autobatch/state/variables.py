@@ -37,6 +37,7 @@ class SavedVariables:
         schedules: Sequence[dict[str, Any]] = (),
     ) -> None:
         self._owner, self._has_peers, self._schedules = owner, has_peers, schedules
+        self.side_effect: str | None = None  # the first variable that `restore` found changed, and holding no result
         self._lists: list[tuple[Any, int, Any]] = []
         self._tables: list[tuple[Any, dict[Any, Any]]] = [(each, each.copy()) for each in schedules]
         self._functions: list[tuple[types.FunctionType, dict[str, Any]]] = []
@@ -59,8 +60,10 @@ class SavedVariables:
     def restore(self, *, only_results: bool) -> None:
         """Whole numbers and flags may count the attempts themselves, so `only_results` leaves them."""
         for holder, key, old, new in list(self._changes()):
-            if only_results and not self._is_result(holder, old, new):
-                continue
+            if not self._is_result(holder, old, new):
+                self.side_effect = self.side_effect or self._name_of(holder, key)
+                if only_results:
+                    continue
             if isinstance(holder, types.FunctionType):
                 _assign(holder, key, old)
             elif isinstance(holder, dict):

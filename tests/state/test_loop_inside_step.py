@@ -97,3 +97,18 @@ def test_a_tensor_that_lies_too_deep_to_be_copied_is_warned_of():
         actual = train(shadow_weights, is_guarded=True)
     assert_within_rounding(actual, train(shadow_weights, is_guarded=False))
     assert sum("changes a tensor of 256 bytes in place, and no copy" in each for each in log) == 1
+
+
+def test_a_counter_is_warned_of_also_when_the_loss_does_not_add_up():
+    model, calls = nn.Sequential(nn.Linear(8, 8), nn.Tanh()), 0
+
+    @autobatch.train_step(model)
+    def step(batch):
+        nonlocal calls
+        calls += 1
+        return model(batch).std()
+
+    with inject_oom(model, phase="backward") as fault, logged() as log:
+        step(torch.randn(16, 8))
+    assert (fault.fired, step.strategy, calls) == (1, "chunk", 2)
+    assert sum("changes `calls`" in each for each in log) == 1

@@ -96,6 +96,8 @@ class SavedVariables:
         return any(is_array(leaf) or isinstance(leaf, float) for leaf in found)
 
     def _name_of(self, holder: Any, key: Any) -> str:
+        if isinstance(holder, types.FunctionType):
+            return str(key)
         tables = [saved for _, saved in (*self._functions, *self._tables)]
         name = next((str(name) for table in tables for name, value in table.items() if value is holder), None)
         return name or (str(key) if isinstance(key, str) else f"a {type(holder).__name__}")

@@ -290,6 +290,7 @@ def test_the_testing_limit_is_survived():
 def test_memory_limit_on_a_cpu_sizes_the_micro_batches_before_anything_fails(name):
     work, room = SMALL[name][0](), SMALL[name][1]
     batch, calls = work.dataset[:3000], []
+    gc.unfreeze()  # or the referee would count tensors from earlier tests that the guard cannot find
     gc.collect()
     limit = referee.live() + room
     step = autobatch.train_step(work.model, torch.optim.AdamW(work.model.parameters()), memory_limit=limit)(

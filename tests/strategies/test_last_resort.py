@@ -1,6 +1,7 @@
 """What is said, counted and remembered when no exact strategy fits, and when memory comes back."""
 
 import copy
+import gc
 import json
 from queue import SimpleQueue
 from types import SimpleNamespace
@@ -276,6 +277,7 @@ def test_memory_limit_on_a_cpu_chooses_an_exact_strategy_before_anything_fails(n
     model = kind.model()
     plain = copy.deepcopy(model)
     kind.loss(plain, batch).backward()
+    gc.unfreeze()  # or the referee would count tensors from earlier tests that the guard cannot find
     limit = referee.live() + 16 * MiB
     step = autobatch.train_step(model, memory_limit=limit)(lambda batch: kind.loss(model, batch))
     assert referee.peak_of(lambda: step(batch)) <= limit

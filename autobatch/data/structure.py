@@ -70,14 +70,13 @@ def rebuild(node: Any, entries: dict[Any, Any]) -> Any:
 
 def sequence_like(node: Any, items: Sequence[Any]) -> Any:
     """A list or a tuple of these items, with the class and attributes of `node`."""
-    if isinstance(node, list) and type(node) is not list:
-        rebuilt = copy.copy(node)
-        rebuilt[:] = items
-    elif hasattr(node, "__dict__"):  # its constructor may take other arguments
-        rebuilt = tuple.__new__(type(node), items)
-        vars(rebuilt).update(vars(node))
-    else:
-        rebuilt = type(node)(*items) if hasattr(node, "_fields") else type(node)(items)
+    if not hasattr(node, "__dict__"):
+        return type(node)(*items) if hasattr(node, "_fields") else type(node)(items)
+    # A subclass's own constructor may take other arguments.
+    rebuilt: Any = tuple.__new__(type(node), items) if isinstance(node, tuple) else list.__new__(type(node))
+    if isinstance(rebuilt, list):
+        list.extend(rebuilt, items)
+    vars(rebuilt).update(vars(node))
     return rebuilt
 
 

@@ -67,7 +67,7 @@ class SavedVariables:
             if isinstance(holder, types.FunctionType):
                 _assign(holder, key, old)
             elif isinstance(holder, dict):
-                holder.pop(key) if old is _ABSENT else operator.setitem(holder, key, old)
+                holder.pop(key, None) if old is _ABSENT else operator.setitem(holder, key, old)
             else:
                 kept = list(holder)[:key] if old is None else old
                 holder.clear()

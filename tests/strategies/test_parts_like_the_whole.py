@@ -140,6 +140,9 @@ class Items(list):
         super().__init__(items)
         self.scale = scale
 
+    def __setitem__(self, *_):
+        raise TypeError("read-only")
+
 
 class Fields(tuple):
     def __new__(cls, items, scale):

@@ -310,11 +310,9 @@ def _state_reasons(step: Step, runs: list[Run], state: SavedState) -> list[Reaso
     names += [name for name, is_result in state.variables.changes() if is_result]
     reasons = [Reason(f"it changes {name}, which must happen once for each batch") for name in names]
     for run in runs:
+        if (site := run.trace.gradient_use) is not None and step.is_atomic:
+            reasons.append(Reason(f"the code at {site} clears or reads gradients, as zero_grad() does"))
         ops = [run.trace.ops[position] for position in run.trace.state_writes if position < len(run.trace.ops)]
-        if run.trace.gradient_use is not None and step.is_atomic:
-            reasons.append(
-                Reason(f"the code at {run.trace.gradient_use} clears or reads gradients, as zero_grad() does")
-            )
         for op in ops:
             what = (
                 "takes statistics of the whole batch"

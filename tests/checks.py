@@ -4,7 +4,7 @@ import copy
 import logging
 import random
 import threading
-from contextlib import ExitStack, contextmanager
+from contextlib import contextmanager
 from datetime import timedelta
 from unittest import mock
 
@@ -12,9 +12,6 @@ import numpy
 import torch
 
 from autobatch.distributed import collectives, coordinator
-from autobatch.strategies.analysis import checks
-from autobatch.strategies.samples import OutputSamples
-from tests.rigs import card
 
 
 def oom():
@@ -40,16 +37,6 @@ def no_rank_times_out():
     with mock.patch.object(collectives, "timeout_of", lambda _: day):
         yield
     coordinator.current_coordinator().close()
-
-
-@contextmanager
-def stale_values_ignored():
-    """The dry GPU's kernels leave stale bytes as their results, which the guard would find to differ by chance."""
-    with ExitStack() as stack:
-        if card.IS_DRY:
-            stack.enter_context(mock.patch.object(checks, "_agree", lambda *_: True))
-            stack.enter_context(mock.patch.object(OutputSamples, "differ_from", lambda *_: False))
-        yield
 
 
 def assert_identical(actual, expected):

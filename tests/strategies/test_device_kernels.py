@@ -9,7 +9,7 @@ from torch import nn
 
 import autobatch
 from autobatch.testing import inject_oom
-from tests.checks import assert_within_rounding, gradients, logged, seed_everything, stale_values_ignored
+from tests.checks import assert_within_rounding, gradients, logged, seed_everything
 from tests.rigs import card
 from tests.strategies import kinds
 
@@ -69,7 +69,7 @@ def test_a_split_gives_the_whole_batchs_gradient(device, has_autocast, loss, str
     loss = torch.autocast(device, torch.bfloat16, enabled=has_autocast)(loss)
     loss(plain, batch).backward()
     step = autobatch.train_step(model, exact=True)(lambda batch: loss(model, batch))
-    with inject_oom(model.blocks[0], above=12) as fault, logged() as log, stale_values_ignored():
+    with inject_oom(model.blocks[0], above=12) as fault, logged() as log:
         step(batch)
     assert fault.fired
     assert step.strategy == strategy, log
@@ -88,7 +88,6 @@ def test_a_recomputation_sees_the_same_dropout_masks(device, has_autocast, failu
     with (
         inject_oom(model.blocks[0], phase="backward", times=failures) as fault,
         logged() as log,
-        stale_values_ignored(),
     ):
         step(SimpleNamespace(**batch))
     assert fault.fired

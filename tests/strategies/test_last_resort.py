@@ -20,7 +20,6 @@ from tests.checks import (
     assert_within_rounding,
     gradients,
     logged,
-    stale_values_ignored,
     state_of,
     weights,
 )
@@ -293,8 +292,7 @@ def test_on_a_gpu_offloading_comes_last():
     card.fresh()
     limit = torch.cuda.memory_reserved() + 200 * MiB
     step = autobatch.train_step(model, memory_limit=limit)(lambda batch: model(batch.x).square().mean())
-    with stale_values_ignored():
-        step(batch)
+    step(batch)
     assert step.strategy == "offload"
     if not card.IS_DRY:
         assert_within_rounding(gradients(model), gradients(plain))

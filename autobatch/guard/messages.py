@@ -21,22 +21,20 @@ class Warnings:
 
     def __init__(self, step: Step, *, is_users_word: bool) -> None:
         self._step, self._is_users_word = step, is_users_word
-        self._inexact_steps, self._is_contradicted, self._has_side_effect = 0, False, False
-        self._has_uncopied = False
+        self._inexact_steps = 0
+        self._given: set[str] = set()
 
     def of_side_effects(self, name: str | None) -> None:
-        if name and not self._has_side_effect:
-            self._has_side_effect = True
-            logger.warning(
+        if name:
+            self._warn_once(
                 "The step changes `%s`, which belongs to no module. That happens again in each attempt and in each "
                 "micro-batch. To have it happen once, keep it on the model.",
                 name,
             )
 
     def of_uncopied(self, name: str | None) -> None:
-        if name and not self._has_uncopied:
-            self._has_uncopied = True
-            logger.warning(
+        if name:
+            self._warn_once(
                 "The step changes %s in place, and no copy of it is kept, so a retry makes the change again. That does "
                 "no harm to a clamp. Make any other change outside the step, or to a buffer of the model.",
                 name,
@@ -51,14 +49,18 @@ class Warnings:
             return False
         doubt = progress.analysis.reason
         reason = doubt.text if doubt and (doubt.is_certain or not self._step.has_weight) else contradiction
-        if reason and not self._is_contradicted:
-            self._is_contradicted = True
-            logger.warning(
+        if reason:
+            self._warn_once(
                 "The batch is split as weight= or split= says, but the result may be inexact, because %s. Leave them "
                 "out, and autobatch finds an exact strategy. stats.inexact_steps counts these steps.",
                 reason,
             )
         return bool(reason)
+
+    def _warn_once(self, text: str, detail: str) -> None:
+        if text not in self._given:
+            self._given.add(text)
+            logger.warning(text, detail)
 
     def _of_last_resort(self, progress: Progress, rows: int) -> None:
         """For the first inexact step, the tenth, the hundredth and so on."""

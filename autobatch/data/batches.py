@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 
 from torch import Tensor, nn
 
-from autobatch.data.structure import Path, children, is_array, is_sequence, name_of, rebuild, sequence_like, tensor_like
+from autobatch.data.structure import Path, children, is_array, is_sequence, name_of, rebuild, select_rows
 from autobatch.errors import InvalidArgumentError
 
 # A list of like tensors that is longer than this holds samples, not fields, unless other entries say otherwise.
@@ -30,9 +30,7 @@ class Layout:
     def take(self, batch: Any, rows: slice | list[int], path: Path = ()) -> Any:
         """The batch with only these rows. A slice of a tensor is a view."""
         if path in self.per_row:
-            if is_sequence(batch):
-                return sequence_like(batch, batch[rows] if isinstance(rows, slice) else [batch[row] for row in rows])
-            return tensor_like(batch, batch[rows])
+            return select_rows(batch, rows)
         if (entries := children(batch)) is None:
             return batch
         return rebuild(batch, {key: self.take(child, rows, (*path, key)) for key, child in entries.items()})

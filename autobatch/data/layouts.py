@@ -23,8 +23,7 @@ from autobatch.data.structure import (
     node_at,
     once_for_each_array,
     rebuild,
-    sequence_like,
-    tensor_like,
+    select_rows,
 )
 
 _MOST_FIELDS = 16  # a longer list holds samples
@@ -74,10 +73,8 @@ def _take_rows(rows: slice | list[int], node: Any, axis: int, items_by_row: tupl
             rows = slice(starts[rows.start], starts[rows.stop])
         else:
             rows = [item for row in rows for item in range(starts[row], starts[row + 1])]
-    if is_array(node):
-        return tensor_like(node, node[(*[slice(None)] * axis, rows)])
-    if is_sequence(node):
-        return sequence_like(node, node[rows] if isinstance(rows, slice) else [node[row] for row in rows])
+    if is_array(node) or is_sequence(node):
+        return select_rows(node, rows, axis)
     return containers.take_rows(node, rows)
 
 

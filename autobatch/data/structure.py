@@ -61,14 +61,21 @@ def rebuild(node: Any, entries: dict[Any, Any]) -> Any:
             rebuilt[key] = value
         return rebuilt
     if isinstance(node, list | tuple):
-        return sequence_like(node, list(entries.values()))
+        return _sequence_like(node, list(entries.values()))
     rebuilt = copy.copy(node)
     for name, value in entries.items():
         object.__setattr__(rebuilt, name, value)  # it may be frozen
     return rebuilt
 
 
-def sequence_like(node: Any, items: Sequence[Any]) -> Any:
+def select_rows(node: Any, rows: slice | list[int], axis: int = 0) -> Any:
+    """These rows of an array, a list or a tuple, with its class and attributes. A slice of a tensor is a view."""
+    if is_sequence(node):
+        return _sequence_like(node, node[rows] if isinstance(rows, slice) else [node[row] for row in rows])
+    return tensor_like(node, node[(*[slice(None)] * axis, rows)])
+
+
+def _sequence_like(node: Any, items: Sequence[Any]) -> Any:
     """A list or a tuple of these items, with the class and attributes of `node`."""
     if not hasattr(node, "__dict__"):
         return type(node)(*items) if hasattr(node, "_fields") else type(node)(items)

@@ -15,14 +15,7 @@ from torch.nn import functional as F
 import autobatch
 from autobatch.guard import analyses
 from autobatch.testing import inject_oom, memory_limit
-from tests.checks import (
-    assert_identical,
-    assert_within_rounding,
-    gradients,
-    logged,
-    state_of,
-    weights,
-)
+from tests.checks import assert_identical, assert_within_rounding, gradients, logged, state_of, weights
 from tests.guard.twins import Twins, batch_of, classify, mlp
 from tests.rigs import card, referee
 from tests.strategies import kinds

@@ -148,6 +148,7 @@ def test_a_peer_that_waits_for_the_device_while_it_holds_the_gil(name):
     def step(batch):
         if is_armed and dist.get_rank() == 1 and is_armed.pop():
             store.wait(["blocking"])
+            wait_until(lambda: not card.IS_DRY or card.is_a_rank_waiting_with_gil())
             raise oom()
         loss = model(batch).mean()
         if is_armed and is_armed.pop():

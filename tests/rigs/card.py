@@ -26,6 +26,11 @@ def nccl_counter(name):
     return ctypes.c_size_t.in_dll(ctypes.CDLL(None), f"dry_nccl_{name}") if IS_DRY else ctypes.c_size_t()
 
 
+def is_a_rank_waiting_with_gil():
+    """Only the stand-in for NCCL can tell."""
+    return os.path.exists(os.path.join(os.environ["DRY_NCCL_DIR"], "waiting-with-gil"))
+
+
 def fresh():
     """Put the allocator as a new process would find it."""
     gc.collect()

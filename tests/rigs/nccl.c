@@ -64,8 +64,13 @@ static int is_finished(Waits *waits) {
 static int wait_for(Waits *waits) {
   if (is_finished(waits)) return 0;
   Waits until = *waits;
-  dry_nccl_waits_with_gil += ((int (*)(void))dlsym(RTLD_DEFAULT, "PyGILState_Check"))();
+  int has_gil = ((int (*)(void))dlsym(RTLD_DEFAULT, "PyGILState_Check"))();
+  dry_nccl_waits_with_gil += has_gil;
+  char path[512]; /* A file tells the other ranks, because no Python runs here meanwhile. */
+  snprintf(path, sizeof path, "%s/waiting-with-gil", getenv("DRY_NCCL_DIR"));
+  if (has_gil) close(creat(path, 0600));
   while (!is_finished(&until)) usleep(200);
+  if (has_gil) unlink(path);
   return 0;
 }
 

@@ -75,6 +75,7 @@ class Batch:
     def __post_init__(self) -> None:
         found = leaves(self.data, skips_samples=True)
         self.tensors = [(path, leaf) for path, leaf in found if isinstance(leaf, Tensor)]
+        self._counted: tuple[Layout, int | None] | None = None
 
     @property
     def inputs(self) -> tuple[Any, tuple[Any, ...], dict[str, Any]]:
@@ -88,7 +89,14 @@ class Batch:
     def rows(self) -> int:
         if self.splitter.split is not None:
             return self.splitter.count_rows(self.data)
-        return (self.layout and self.layout.rows(self.inputs)) or 1
+        return (self.layout and self.rows_under(self.layout)) or 1
+
+    def rows_under(self, layout: Layout) -> int | None:
+        """None if the batch does not have this layout."""
+        # The answer is kept, because checking a batch of graphs means collating it again.
+        if self._counted is None or self._counted[0] is not layout:
+            self._counted = layout, layout.rows(self.inputs)
+        return self._counted[1]
 
     def rows_for_display(self) -> int | None:
         """Quicker than `rows`, and a guess until a layout is known. It never calls the user's `split`."""

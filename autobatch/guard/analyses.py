@@ -56,7 +56,7 @@ class Analyses:
             return None
         entry.uses += 1
         layout = entry.analysis.layout
-        is_other_layout = layout is not None and layout.rows(batch.inputs) is None
+        is_other_layout = layout is not None and batch.rows_under(layout) is None
         return None if is_other_layout or entry.is_expired(batch) else entry.analysis
 
     def make(self, batch: Batch, coordinator: Coordinator) -> Analysis:

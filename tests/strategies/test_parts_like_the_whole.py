@@ -2,6 +2,7 @@
 
 import copy
 from types import SimpleNamespace
+from unittest import mock
 
 import pytest
 import torch
@@ -195,3 +196,28 @@ def test_a_batch_of_graphs_that_was_changed_after_it_was_collated(change):
     strategy, *both = compare(model, loss, batch, model[1])
     assert (strategy == "accumulate") == (change == "features")
     assert_within_rounding(*both)
+
+
+def test_a_batch_of_graphs_is_checked_once_in_each_step():
+    from torch_geometric import data
+    from torch_geometric import nn as geometric
+
+    def loss(model, batch):
+        nodes = model[0](batch.x, batch.edge_index, batch.edge_weight).tanh()
+        return model[1](geometric.global_add_pool(nodes, batch.batch)).square().mean()
+
+    batch = data.Batch.from_data_list([data.Data(torch.randn(n, 3), torch.randint(n, (2, n))) for n in range(3, 11)])
+    model = nn.ModuleList([geometric.GraphConv(3, 8), nn.Linear(8, 1)])
+    plain = copy.deepcopy(model)
+    step = autobatch.train_step(model, exact=True, micro_batch_size=4)(lambda batch: loss(model, batch))
+    step(batch)
+    with mock.patch.object(type(batch), "from_data_list", wraps=data.Batch.from_data_list) as collate:
+        step(batch)
+    assert [len(call.args[0]) for call in collate.call_args_list] == [8, 4, 4]
+
+    batch.edge_weight = torch.rand(batch.num_edges)
+    model.zero_grad()
+    step(batch)
+    loss(plain, batch).backward()
+    assert step.strategy != "accumulate"
+    assert_within_rounding(gradients(model), gradients(plain))

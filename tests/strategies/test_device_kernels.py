@@ -20,6 +20,13 @@ pytestmark = [
 ]
 
 
+@pytest.fixture(autouse=True)
+def supported_cpu_kernels(has_autocast, monkeypatch):
+    """Under autocast, torch picks oneDNN's bfloat16 LSTM even on a CPU that cannot run it."""
+    if has_autocast and not (torch.backends.mkldnn.is_available() and torch.ops.mkldnn._is_mkldnn_bf16_supported()):
+        monkeypatch.setattr(torch.backends.mkldnn, "enabled", False)
+
+
 class Recurrent(nn.Module):
     def __init__(self, kind):
         super().__init__()

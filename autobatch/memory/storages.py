@@ -22,6 +22,8 @@ from autobatch.torch_internals import (
     without_torch_function,
 )
 
+PLAIN_TENSORS = frozenset({Tensor, torch.nn.Parameter})
+_META = torch.device("meta")
 _uncounted: WeakSet[UntypedStorage] = WeakSet()
 
 
@@ -52,8 +54,13 @@ def clear_gradients(tensors: Iterable[Tensor]) -> None:
         tensor.grad = None
 
 
-def dense_parts(tensor: Tensor) -> Iterator[Tensor]:
+def dense_parts(tensor: Tensor) -> Iterable[Tensor]:
     """The ordinary tensors behind a tensor: itself, a DTensor's local shard, a sparse one's indices and values."""
+    is_ordinary = type(tensor) in PLAIN_TENSORS and has_storage(tensor)
+    return (tensor,) if is_ordinary else _parts_of(tensor)
+
+
+def _parts_of(tensor: Tensor) -> Iterator[Tensor]:
     if torch.nn.parameter.is_lazy(tensor):
         return
     if is_wrapper_subclass(tensor):
@@ -72,8 +79,8 @@ def dense_parts(tensor: Tensor) -> Iterator[Tensor]:
 
 def storages_of(tensors: Iterable[Tensor], device: torch.device | None = None) -> list[UntypedStorage]:
     """The distinct storages behind the tensors, leaving out those on other devices."""
-    storages = (part.untyped_storage() for tensor in tensors for part in dense_parts(tensor))
-    return list({id(s): s for s in storages if s.device.type != "meta" and device in (None, s.device)}.values())
+    storages = dict.fromkeys([part.untyped_storage() for tensor in tensors for part in dense_parts(tensor)])
+    return [each for each in storages if (its := each.device) != _META and (device is None or its == device)]
 
 
 def bytes_of(tensors: Iterable[Tensor], device: torch.device | None = None) -> int:

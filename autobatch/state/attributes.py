@@ -8,13 +8,14 @@ from collections.abc import Iterable, Iterator
 from typing import Any
 
 from torch import Tensor
-from torch.nn.parameter import Parameter, is_lazy
+from torch.nn.parameter import is_lazy
 
-from autobatch.memory.storages import dense_parts, is_leaf
+from autobatch.memory.storages import PLAIN_TENSORS, dense_parts, is_leaf
 from autobatch.state.detaching import detached_copies, has_graph
 from autobatch.state.reachable import MOST_ITEMS, objects_near
 
 _CONTAINERS = frozenset({dict, OrderedDict, defaultdict, Counter, list, deque, set})
+_SCALARS = frozenset({int, float, bool, str, type(None)})
 
 
 class SavedAttributes:
@@ -55,7 +56,7 @@ class SavedAttributes:
 
     def add_data_of(self, tensors: Iterable[Any]) -> None:
         """Save which memory these tensors view, which an assignment to `.data` changes without writing to any."""
-        self._assignable += [(tensor, tensor.data) for tensor in tensors if type(tensor) in (Tensor, Parameter)]
+        self._assignable += [(tensor, tensor.data) for tensor in tensors if type(tensor) in PLAIN_TENSORS]
 
     def forget_data(self) -> None:
         """Let go of that memory, or an optimizer that assigns to `.data` would run beside the old weights."""
@@ -70,11 +71,12 @@ class SavedAttributes:
 
     def add(self, values: Iterable[Any]) -> None:
         for value in values:
-            kind = type(value)
-            if id(value) in self._seen or not (kind in _CONTAINERS or kind is tuple or isinstance(value, Tensor)):
+            if (kind := type(value)) in _SCALARS or id(value) in self._seen:
+                continue
+            if not (is_tensor := isinstance(value, Tensor)) and kind not in _CONTAINERS and kind is not tuple:
                 continue
             self._seen[id(value)] = value
-            if isinstance(value, Tensor):
+            if is_tensor:
                 self._add_tensor(value)
             elif not self._is_deep and len(value) > MOST_ITEMS and kind is not deque:
                 self._lengths += [] if kind in (set, tuple) else [(value, len(value))]

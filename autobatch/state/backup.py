@@ -43,10 +43,10 @@ class Backup:
         self.add_storages(storages_of(tensors))
 
     def add_storages(self, storages: Iterable[UntypedStorage]) -> None:
+        copies = self._copies = self._copies or WeakKeyDictionary()
         for storage in storages:
-            self._copies = self._copies or WeakKeyDictionary()
-            if storage.nbytes() and storage not in self._copies:
-                self._copies[storage] = storage.nbytes(), self._copy_of(storage)
+            if (nbytes := storage.nbytes()) and storage not in copies:
+                copies[storage] = nbytes, self._copy_of(storage)
 
     def _copy_of(self, storage: UntypedStorage) -> Tensor | int:
         if self._on_device:

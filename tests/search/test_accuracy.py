@@ -6,11 +6,12 @@ from unittest import mock
 import pytest
 import torch
 from torch.nn import functional as F
+from torch.utils.data import TensorDataset
 
 import autobatch
 from tests.rigs import card, referee
 from tests.rigs.card import GiB
-from tests.workloads import ON_GPU, SMALL, MiB, SampleCounter, largest_passing, survives
+from tests.workloads import ON_GPU, SMALL, MiB, SampleCounter, Workload, largest_passing, survives
 
 
 @pytest.mark.referee
@@ -45,6 +46,23 @@ def test_a_limit_that_nothing_enforces_is_kept_with_headroom(name):
     assert 0.92 * limit <= peak <= 0.951 * limit
     assert report.peak_bytes == pytest.approx(peak, rel=1e-3)
     assert report.limited_by == "memory_limit"
+
+
+@pytest.mark.referee
+def test_memory_that_is_flat_among_tiny_batches_needs_no_bisection():
+    class PadsRows(torch.nn.Linear):
+        def forward(self, inputs):
+            outputs = super().forward(inputs)
+            return F.pad(outputs, (0, 0, 0, -len(inputs) % 8)).tanh()[: len(inputs)]
+
+    work = Workload(PadsRows(64, 512), TensorDataset(torch.randn(8192, 64), torch.randint(10, (8192,))))
+    gc.collect()
+    with referee.capacity(capacity := referee.live() + 16 * MiB):
+        true = largest_passing(lambda size: survives(work.train, size), len(work.dataset))
+        counter = SampleCounter(work.model)
+        found = autobatch.find_batch_size(work.model, work.loader(), step=work.loss, headroom=0, memory_limit=capacity)
+    assert 0.98 * true <= found <= true
+    assert counter.samples <= 4 * true
 
 
 @pytest.mark.referee

@@ -40,9 +40,9 @@ def on_backward(callback: Callable[[Any], bool | None]) -> Iterator[None]:
         _callbacks.reset(token)
 
 
-def nodes_behind(tensors: Iterable[Tensor], depth: float = math.inf) -> Iterator[Any]:
+def nodes_behind(tensors: Iterable[Tensor], depth: float = math.inf, excluded: Iterable[Any] = ()) -> Iterator[Any]:
     pending = deque((tensor.grad_fn, 0) for tensor in tensors)
-    seen = set()
+    seen = set(excluded)
     while pending:
         node, distance = pending.popleft()
         if node is not None and node not in seen and distance <= depth:

@@ -167,7 +167,7 @@ def _analyse_layout(step: Step, batch: Batch, state: SavedState, first_row: int)
             binding, key=lambda reason: not reason.is_certain, default=Reason("it makes its own updates")
         )
         return analysis
-    has_hooks = large.trace.has_gradient_hooks or any(gradient_hooks_of(each)[0] for each in state.parameters())
+    has_hooks = any(gradient_hooks_of(each)[0] for each in state.parameters())
     with_gradients = large.loss is not None and (large.has_custom_backward or has_hooks)
     size, rules = max(unit, analysis.min_rows), (analysis.loss, analysis.output)
     del runs, first, small, large

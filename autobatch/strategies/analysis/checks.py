@@ -40,12 +40,16 @@ def compare_with_parts(
     loss_rule, output_rule = rules
     observer = Observer(None, loss_rule.denominators | output_rule.all_denominators(), has_wrappers=False)
     parts = whole.split(size)
-    together = runner.run(whole, backward_scale=with_gradients)
-    apart = [runner.run(part, backward_scale=with_gradients * _PARTS_SCALE, watch=observer.watching) for part in parts]
-    if failed := next((run for run in (together, *apart) if not run.is_finished or run.error), None):
+    scale, parts_scale = (1.0, _PARTS_SCALE) if with_gradients else (None, None)
+    together = runner.run(whole, backward_scale=scale)
+    apart = [runner.run(part, backward_scale=parts_scale, watch=observer.watching) for part in parts]
+    from_zero = [runner.run(whole, backward_scale=0)] if with_gradients else []
+    if failed := next((run for run in (together, *apart, *from_zero) if not run.is_finished or run.error), None):
         if failed.is_out_of_memory or failed is together:
             return _UNCHECKED if must_run or with_gradients else None
         return Reason(f"on {size} of its rows the step raised {failed.error}")
+    if any(_has_gradient(run, where_finite_in=together) for run in from_zero):
+        return Reason("backward adds a gradient of its own, which each micro-batch would add again")
     tolerance = _tolerance(together)
     joiner = Joiner([part.rows for part in parts], observer.readings, pad_value=step.pad_value)
     try:
@@ -104,7 +108,20 @@ def _losses_agree(together: Run, apart: list[Run], shares: list[float], toleranc
     counted: list[tuple[Any, float]] = [(run, share) for run, share in zip(apart, shares, strict=True) if share]
     if not _agree(together.loss, sum(run.loss * share for run, share in counted), tolerance):
         return False
-    return together.gradients is None or _agree(together.gradients, sum(r.gradients * s for r, s in counted), tolerance)
+    if together.gradients is None:
+        return True
+    is_known = together.gradients.isfinite()
+    magnitudes = together.gradients.abs().where(is_known, 0).amax(1, keepdim=True)
+    differences = (together.gradients - sum(run.gradients * share for run, share in counted)).abs()
+    # Each parameter is judged at its own scale, down to where its gradient may be nothing but the others' rounding.
+    allowed = tolerance * (magnitudes + tolerance * magnitudes.max())
+    return bool((differences <= allowed)[is_known].all())
+
+
+def _has_gradient(run: Run, *, where_finite_in: Run) -> bool:
+    if run.gradients is None or where_finite_in.gradients is None:
+        return False
+    return bool(run.gradients[where_finite_in.gradients.isfinite()].any())
 
 
 def _tolerance(run: Run) -> float:

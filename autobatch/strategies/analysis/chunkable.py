@@ -18,6 +18,7 @@ from autobatch.strategies.analysis.pair import Sizes
 from autobatch.strategies.analysis.trace import ModuleCall, Ref, Trace
 from autobatch.strategies.analysis.values import Kind
 from autobatch.strategies.observer import Expected, places_of
+from autobatch.torch_internals import gradient_hooks_of
 
 # The paths and dimensions of a call's arguments, by which one way of calling a module is told from another.
 Signature = tuple[tuple[Path, int], ...]
@@ -41,6 +42,7 @@ def find_chunkable(
 ) -> dict[nn.Module, dict[Signature, Chunking]]:
     """`first` is the run before the other two, which may also have filled caches."""
     last_use = {ref.id: position for position, op in enumerate(large.ops) for _, ref in op.inputs()}
+    last_use |= {key: max(position, last_use.get(key, 0)) for key, position in large.hooked.items()}
     first_time_only = places_of(first.ops) - places_of(large.ops)
     calls: dict[nn.Module, tuple[list[ModuleCall], list[ModuleCall]]] = defaultdict(lambda: ([], []))
     for side, trace in enumerate((small, large)):
@@ -51,6 +53,7 @@ def find_chunkable(
         if (
             len(smalls) != len(larges)
             or not _is_worth_chunking(module)
+            or any(map(_has_unseen_backward, larges))
             or any(id(each) in stateful_ids for each in module.modules())
         ):
             continue
@@ -83,6 +86,13 @@ def _is_worth_chunking(module: nn.Module) -> bool:
     is_layer = type(module).__module__.startswith("torch.nn") and not list(module.children())
     is_heavy = isinstance(module, nn.RNNBase | nn.MultiheadAttention)
     return (is_heavy or not is_layer) and not is_wrapper_module(module) and not holds_sharded_units(module)
+
+
+def _has_unseen_backward(call: ModuleCall) -> bool:
+    """Whether backward would call the user's code once for each chunk. A reentrant checkpoint calls weights' hooks."""
+    return call.has_custom_backward or (
+        call.has_reentrant_checkpoint and any(any(gradient_hooks_of(each)) for each in call.module.parameters())
+    )
 
 
 def _chunking(

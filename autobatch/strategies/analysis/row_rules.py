@@ -30,6 +30,8 @@ def follow_rows(pair: Pair, *, allows_changed_numbers: bool = False) -> Value | 
         return mixed(op, "depends on the number of rows")
     if pair.axis() == IRREGULAR:
         return mixed(op, "pairs rows with each other, or takes only some of them")
+    if op.arguments.get("scale_grad_by_freq") and op.is_grad_enabled and op.arguments["weight"].requires_grad:
+        return mixed(op, "scales its gradient by how often each index occurs in the whole batch")
     if (indexed := follow_index(pair, live)) is not None:
         return indexed
     if name in operators.RESHAPES:

@@ -29,10 +29,11 @@ from autobatch.recovery.failure import Failure, clear_frames
 from autobatch.recovery.oom import Cause, cause_of, may_be_oom
 from autobatch.state.modules import ModuleState
 from autobatch.state.saved import SavedState
-from autobatch.step.autograd import nodes_behind, on_backward
+from autobatch.step.autograd import on_backward
 from autobatch.step.base import Step, TrialRun, current_trial
+from autobatch.strategies.analysis.backward import has_custom_function, reentrant_checkpoints_inlined
 from autobatch.strategies.analysis.trace import Ref, Trace, TraceStopped
-from autobatch.torch_internals import base_of, custom_function_of, is_fake
+from autobatch.torch_internals import base_of, is_fake
 
 _SAMPLED_ELEMENTS = 64
 
@@ -51,7 +52,7 @@ class Run:
     loss: Tensor | None = None
     loss_ref: Ref | None = None
     has_custom_backward: bool = False
-    gradients: Tensor | None = None  # a few elements of each
+    gradients: Tensor | None = None  # a row of a few elements for each
     changes: dict[nn.Module, list[tuple[str, bool]]] = field(default_factory=dict)  # names, and if they held rows
 
 
@@ -66,14 +67,16 @@ class Runner:
         self._step, self._state = step, state
         self._keeps_activations = False
 
-    def run(self, batch: Batch, *, is_fake: bool = False, backward_scale: float = 0, watch: Any = None) -> Run:
+    def run(
+        self, batch: Batch, *, is_fake: bool = False, backward_scale: float | None = None, watch: Any = None
+    ) -> Run:
         """With `backward_scale`, also back-propagate that multiple of the loss. Module attributes stay as changed."""
         step, state = self._step, self._state
         run = Run(Trace(state.copy_on_write.backup, is_fake=is_fake))
         with_weights = not state.inventory.has_fsdp
         before = {each: ModuleState([each], (), with_weights=with_weights) for each in state.inventory.own_modules}
         try:
-            with self._setting(keeps_activations=self._keeps_activations or bool(backward_scale)):
+            with self._setting(keeps_activations=self._keeps_activations or backward_scale is not None):
                 self._forward(run, private_copy(batch), backward_scale, watch or nullcontext)
         except TraceStopped:
             pass
@@ -96,13 +99,15 @@ class Runner:
         run.changes = {m: found for m, saved in before.items() if (found := list(_changes(m, saved, run.trace)))}
         return run
 
-    def _forward(self, run: Run, batch: Batch, backward_scale: float, watch: Callable[[], Any]) -> None:
+    def _forward(self, run: Run, batch: Batch, backward_scale: float | None, watch: Callable[[], Any]) -> None:
         trace = run.trace
         for path, leaf in leaves((batch.data, batch.args, batch.kwargs)):
             if path[0] == 0 or batch.holds_rows(path):
                 run.inputs[path] = [(trace.add_input(tensor), tensor) for tensor in tensors_inside(leaf)]
         modules = [each for each in self._state.inventory.own_modules if not isinstance(each, torch.jit.ScriptModule)]
-        with on_backward(_stop), trace.recording(modules), watch():
+        is_traced_only = backward_scale is None
+        inlined = reentrant_checkpoints_inlined(trace.note_reentrant_checkpoint) if is_traced_only else nullcontext()
+        with on_backward(_stop), inlined, trace.recording(modules), watch():
             output = self._step.forward(batch)
             loss = self._step.loss_of(output)
         run.described_output = map_leaves(lambda leaf: _described(leaf, trace), output)
@@ -110,14 +115,15 @@ class Runner:
         if loss is None:
             return
         run.loss, run.loss_ref = loss.detach(), trace.ref_of(loss)
-        functions = filter(None, map(custom_function_of, nodes_behind([loss])))
-        run.has_custom_backward = any(
-            not f.__module__.startswith(("torch.distributed", "torch.nn.parallel")) for f in functions
-        )
-        if backward_scale:
+        run.has_custom_backward = bool(trace.hooked) or has_custom_function([loss])
+        if backward_scale is not None:
             del output
             (loss * backward_scale).backward()
-            run.gradients = torch.cat([_sample(each) for each in self._state.parameters()]) / backward_scale
+            # The inputs' gradients differ in shape between a batch and its parts, but their magnitudes add up.
+            given = (tensor for tensors in run.inputs.values() for _, tensor in tensors if tensor.is_leaf)
+            magnitude = sum(float(each.grad.abs().sum()) for each in given if each.grad is not None)
+            samples = [_sample(each) for each in self._state.parameters()]
+            run.gradients = torch.stack([*samples, _no_sample() + magnitude]) / (backward_scale or 1)
 
     @contextmanager
     def _setting(self, *, keeps_activations: bool) -> Iterator[None]:
@@ -159,8 +165,12 @@ def _described(leaf: Any, trace: Trace) -> Any:
     return type(leaf) if "Cache" in type(leaf).__name__ else leaf
 
 
+def _no_sample() -> Tensor:
+    return torch.zeros(_SAMPLED_ELEMENTS, dtype=torch.float64, device="cpu")
+
+
 def _sample(parameter: Tensor) -> Tensor:
-    sample = torch.zeros(_SAMPLED_ELEMENTS, dtype=torch.float64, device="cpu")
+    sample = _no_sample()
     if (gradient := parameter.grad if parameter.is_leaf else None) is not None:
         gradient = gradient.to_local() if hasattr(gradient, "to_local") else gradient
         flat = (gradient.to_dense() if gradient.is_sparse else gradient).flatten()

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import inspect
+import sys
 import traceback
 from collections import Counter
 from collections.abc import Iterable, Iterator
@@ -17,12 +18,13 @@ from torch import Tensor, UntypedStorage, nn
 from torch.overrides import TorchFunctionMode
 from torch.utils.weak import WeakIdKeyDictionary
 
-from autobatch.data.structure import Path, leaves
+from autobatch.data.structure import Path, leaves, tensors_in
 from autobatch.memory.storages import dense_parts, storages_of, tensors_among
 from autobatch.patching import for_this_thread
 from autobatch.state.attributes import is_other_data
 from autobatch.state.backup import Backup
 from autobatch.strategies.analysis import operators
+from autobatch.strategies.analysis.backward import has_custom_function, may_add_hook
 from autobatch.strategies.analysis.safe_run import SafeRunner
 from autobatch.strategies.analysis.sites import (
     Site,
@@ -73,6 +75,7 @@ class Op:
     is_wrappers_own: bool = False
     is_dtensors_own: bool = False
     is_for_show: bool = False  # its result only goes into a message
+    is_grad_enabled: bool = False
     result: Any = None
 
     def inputs(self) -> list[tuple[str, Ref]]:
@@ -90,6 +93,8 @@ class ModuleCall:
     inputs: dict[Path, Any]
     stop: int | None = None  # None if it raised
     has_changed_inputs: bool = False
+    has_custom_backward: bool = False
+    has_reentrant_checkpoint: bool = False
     outputs: dict[Path, Any] = field(default_factory=dict)
 
 
@@ -101,13 +106,14 @@ class Trace:
         self.calls: list[ModuleCall] = []
         self.contents: dict[int, Any] = {}  # of indices and small constants, by the id of their ref
         self.state_writes: list[int] = []  # positions of the operators that wrote to tensors from before the run
-        self.has_gradient_hooks = False
+        self.hooked: dict[int, int] = {}  # where in `ops` a tensor got a gradient hook, by the id of its ref
         self.gradient_use: Site | None = None  # where the step got or set a parameter's `.grad`
         self._backup, self.runner = backup, SafeRunner(is_fake=is_fake)
         self._ids, self._calls_at = count(), Counter[tuple[Site, str]]()
         self._known = WeakIdKeyDictionary()  # for each tensor: its id, and how many writes its storage had had
         self._writes: WeakKeyDictionary[UntypedStorage, list[Ref]] = WeakKeyDictionary()
         self._from_batch: set[int] = set()
+        self._running: list[ModuleCall] = []
 
     def add_input(self, tensor: Tensor) -> Ref:
         self._from_batch.add((ref := self._define(tensor, is_new=True)).id)
@@ -119,7 +125,7 @@ class Trace:
     def ref_of(self, tensor: Tensor) -> Ref:
         """If the tensor's memory was written through another view since, that is recorded as an operator."""
         if type(tensor).__module__.startswith("torch.distributed"):
-            tensor = next(dense_parts(tensor), tensor)
+            tensor = next(iter(dense_parts(tensor)), tensor)
         if tensor not in self._known:
             self._define(tensor, is_new=False)
         identity, writes_seen = self._known[tensor]
@@ -133,12 +139,14 @@ class Trace:
 
     @contextmanager
     def recording(self, modules: Iterable[nn.Module]) -> Iterator[None]:
-        running: list[ModuleCall] = []
+        running, input_nodes = self._running, dict[int, list[Any]]()
 
         def enter(module: nn.Module, args: Any, kwargs: Any) -> None:
             inputs = self._described((args, kwargs))
             running.append(ModuleCall(module, current_site(), len(self.ops), inputs))
             self.calls.append(running[-1])
+            with without_torch_function():
+                input_nodes[id(running[-1])] = [each.grad_fn for each in tensors_in((args, kwargs))]
 
         def leave(module: nn.Module, args: Any, kwargs: Any, output: Any) -> None:
             while running and (call := running.pop()).module is not module:
@@ -146,6 +154,8 @@ class Trace:
             call.outputs = self._described(output)
             call.has_changed_inputs = self._described((args, kwargs)) != call.inputs
             call.stop = len(self.ops)
+            with without_torch_function():
+                call.has_custom_backward |= has_custom_function(tensors_in(output), input_nodes.pop(id(call), ()))
 
         with ExitStack() as stack:
             for module in modules:  # innermost among the hooks, since it is `forward` alone that a strategy replaces
@@ -167,6 +177,15 @@ class Trace:
     def note_export(self, tensor: Tensor, result: Any) -> None:
         self._add("export", {"self": self.ref_of(tensor)}, [])
         self.ops[-1].result = result
+
+    def note_hook(self, tensor: Tensor) -> None:
+        self.hooked[self.ref_of(tensor).id] = len(self.ops)
+        for call in self._running:
+            call.has_custom_backward = True
+
+    def note_reentrant_checkpoint(self) -> None:
+        for call in self._running:
+            call.has_reentrant_checkpoint = True
 
     def allows_assignment(self, tensor: Tensor, data: Tensor) -> bool:
         """For `tensor.data = data`. If the tensor outlives the run, that is noted as a write, and not carried out."""
@@ -215,7 +234,7 @@ class Trace:
         # Tensor-parallel ranks hold the same rows, so adding up their parts leaves each row on its own.
         if name in operators.WAITS or (name == "_c10d_functional::all_reduce" and is_dtensors_own()):
             self._define(
-                next(dense_parts(outputs[0]), outputs[0]), is_new=False, identity=arguments[next(iter(given))].id
+                next(iter(dense_parts(outputs[0])), outputs[0]), is_new=False, identity=arguments[next(iter(given))].id
             )
             return result
         if name in operators.COPIES and outputs[0].is_floating_point() >= args[0].is_floating_point():
@@ -226,6 +245,7 @@ class Trace:
         op = self.ops[-1]
         op.is_pointwise = torch.Tag.pointwise in getattr(operator, "tags", ()) or name in operators.COPIES
         op.is_dtensors_own = name.startswith("_c10d_functional") and is_dtensors_own()
+        op.is_grad_enabled = torch.is_grad_enabled()
         op.result = result if isinstance(result, int | float | complex) else None
         inputs = set(storages_of(tensors_among(list(given.values()))))
         for tensor, ref in zip(outputs, refs, strict=True):
@@ -291,6 +311,6 @@ class _MethodMode(TorchFunctionMode):
             ops[start:] = [op for op in ops[start:] if op.name != "_local_scalar_dense"]
         elif func in (Tensor.tolist, Tensor.numpy, Tensor.__array__, Tensor.__dlpack__):
             self._trace.note_export(args[0], result.item() if getattr(result, "ndim", None) == 0 else result)
-        elif func is Tensor.register_hook and not is_wrappers_own() and "multi_grad" not in repr(args[1]):
-            self._trace.has_gradient_hooks = True
+        elif may_add_hook(func, args, result, sys._getframe(1)) and not is_wrappers_own():
+            self._trace.note_hook(args[0])
         return result

@@ -1,0 +1,43 @@
+"""Finding the user's own backward code. A trace holds only the forward pass, so it cannot say what that code does."""
+
+from __future__ import annotations
+
+import threading
+from collections.abc import Callable, Iterable
+from contextlib import AbstractContextManager
+from types import FrameType, SimpleNamespace
+from typing import Any
+
+import torch.utils.checkpoint
+from torch import Tensor
+
+from autobatch.patching import patched
+from autobatch.step.autograd import nodes_behind
+from autobatch.torch_internals import custom_function_of
+
+
+def has_custom_function(outputs: Iterable[Tensor], input_nodes: Iterable[Any] = ()) -> bool:
+    """Whether an autograd function, other than those of DDP, FSDP and DTensor, lies between the inputs and outputs."""
+    functions = filter(None, map(custom_function_of, nodes_behind(outputs, excluded=input_nodes)))
+    return any(not each.__module__.startswith(("torch.distributed", "torch.nn.parallel")) for each in functions)
+
+
+def may_add_hook(func: Any, args: Any, result: Any, caller: FrameType) -> bool:
+    """For a call of a tensor's method. A hook on a node cannot be seen, but the node is first read from `grad_fn`."""
+    if func is Tensor.register_hook:
+        return "multi_grad" not in repr(args[1])
+    is_node = getattr(func, "__self__", None) is Tensor.grad_fn and result is not None
+    return is_node and caller.f_globals is not vars(torch.utils.checkpoint)
+
+
+def reentrant_checkpoints_inlined(callback: Callable[[], object]) -> AbstractContextManager[None]:
+    """On this thread, run their functions directly, after `callback()`. They would build no graph until backward."""
+    original, thread = torch.utils.checkpoint.CheckpointFunction, threading.get_ident()
+
+    def apply(function: Callable[..., Any], preserve_rng_state: bool, *args: Any) -> Any:
+        if threading.get_ident() != thread:
+            return original.apply(function, preserve_rng_state, *args)
+        callback()
+        return function(*args)
+
+    return patched(torch.utils.checkpoint, "CheckpointFunction", SimpleNamespace(apply=apply))

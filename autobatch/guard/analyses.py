@@ -5,6 +5,7 @@ from __future__ import annotations
 from contextlib import closing
 from dataclasses import dataclass
 
+from autobatch.data.differences import differing_rows
 from autobatch.data.layouts import structure_of
 from autobatch.data.micro_batches import Batch
 from autobatch.distributed.coordinator import Coordinator
@@ -32,7 +33,10 @@ class _Entry:
 
     def is_expired(self, batch: Batch) -> bool:
         may_fit_now = self.analysis.is_out_of_memory and batch.cost < self.cost
-        return self.analysis.reason is not None and (self.uses > self.lifetime or may_fit_now)
+        if self.analysis.reason is not None:
+            return self.uses > self.lifetime or may_fit_now
+        differing = differing_rows(batch.with_layout(self.analysis.layout)) if self.analysis.unvaried else {}
+        return any(map(differing.get, self.analysis.unvaried))
 
 
 class Analyses:
@@ -77,6 +81,8 @@ class Analyses:
             earlier = self._entries.pop(form := structure_of(batch.inputs), None)
             if len(self._entries) >= _FORMS_KEPT:
                 del self._entries[next(iter(self._entries))]
+            if earlier and earlier.analysis.reason is None and earlier.analysis.layout == analysis.layout:
+                analysis.unvaried &= earlier.analysis.unvaried  # or values that vary in turn would never settle
             is_expiry = earlier is not None and earlier.uses > earlier.lifetime
             first = 1 if analysis.is_out_of_memory else _FIRST_EXPIRY  # the shortage may pass
             lifetime = max(2 * earlier.lifetime, first) if earlier and is_expiry else first

@@ -14,9 +14,10 @@ from torch.nn.utils.rnn import PackedSequence
 
 from autobatch.data import layouts
 from autobatch.data.costliest import cost_of, extents_of
+from autobatch.data.differences import differing_rows
 from autobatch.data.micro_batches import Batch
 from autobatch.data.padding import lengths_of
-from autobatch.data.structure import leaves
+from autobatch.data.structure import Path, leaves
 from autobatch.recovery.attempt import retry_once
 from autobatch.recovery.oom import is_oom
 from autobatch.state.saved import SavedState
@@ -56,6 +57,9 @@ class Analysis:
     changes_state: bool = False
     ignores_padding: bool = False
     operators: int = 0
+    unvaried: frozenset[Path] = (
+        frozenset()
+    )  # values outside torch that were the same in all rows, and so showed nothing
 
 
 def analyse(step: Step, batch: Batch, state: SavedState, *, first_row: int = 0) -> Analysis:
@@ -170,10 +174,14 @@ def _analyse_layout(step: Step, batch: Batch, state: SavedState, first_row: int)
     has_hooks = any(gradient_hooks_of(each)[0] for each in state.parameters())
     with_gradients = large.loss is not None and (large.has_custom_backward or has_hooks)
     size, rules = max(unit, analysis.min_rows), (analysis.loss, analysis.output)
+    # What Python or NumPy works out from the batch shows only in the tensors that come of it, for rows that differ.
+    differing = differing_rows(batch) if any(op.name == "lift_fresh" for op in large.trace.ops) else {}
+    analysis.unvaried = frozenset(path for path, rows in differing.items() if rows is None)
     del runs, first, small, large
-    for rows in (
-        _rows_to_compare(batch, size, row, 2 if doubts else 1) if not is_fake or doubts or with_gradients else ()
-    ):
+    compared = _rows_to_compare(batch, size, row, 2 if doubts else 1) if not is_fake or doubts or with_gradients else []
+    for one, other in sorted(set(filter(None, differing.values()))):
+        compared += [batch.take([a] * size + [b] * size) for a, b in ((one, other), (other, one))]
+    for rows in compared:
         problem = compare_with_parts(
             runner, step, rows, size, rules, with_gradients=with_gradients, must_run=bool(doubts)
         )

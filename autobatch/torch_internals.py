@@ -40,7 +40,7 @@ require(Tensor, "_version _fix_weakref _base _indices _values _backward_hooks _p
 require(type("Function", (torch.autograd.Function,), {}), "_backward_cls._forward_cls")
 require(UntypedStorage, "_cdata")
 require(torch.ops.aten.add.Tensor, "_schema")
-require(nn.Module(), "_modules _parameters _buffers _forward_hooks _forward_pre_hooks")
+require(nn.Module(), "_modules _parameters _buffers _forward_hooks _forward_pre_hooks _backward_hooks _backward_pre_hooks")
 
 BatchNorm = torch.nn.modules.batchnorm._BatchNorm
 has_storage = torch._C._has_storage
@@ -73,6 +73,10 @@ def use_count(storage: UntypedStorage) -> int:
 
 def forward_hooks_of(module: nn.Module) -> list[Callable[..., Any]]:
     return [*module._forward_pre_hooks.values(), *module._forward_hooks.values()]
+
+
+def has_backward_hooks(module: nn.Module) -> bool:
+    return bool(module._backward_hooks or module._backward_pre_hooks)
 
 
 def remove_module_hooks_since(first_id: int, modules: Iterable[nn.Module]) -> None:

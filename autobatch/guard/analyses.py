@@ -16,6 +16,7 @@ from autobatch.recovery.compilation import uncompiled
 from autobatch.state.saved import SavedState
 from autobatch.step.base import Step
 from autobatch.strategies.analysis.analyse import Analysis, analyse
+from autobatch.torch_internals import gradient_hooks_of, has_backward_hooks
 
 _FORMS_KEPT = 64
 # A step that did not add up may come to, as when BatchNorm is frozen. It is looked at again after so many batches.
@@ -56,7 +57,7 @@ class Analyses:
             return None
         if self._modules_key != self._saver.modules_key:
             self._entries.clear()
-        if (entry := self._entries.get(structure_of(batch.inputs))) is None:
+        if (entry := self._entries.get(self._key_of(batch))) is None:
             return None
         entry.uses += 1
         layout = entry.analysis.layout
@@ -78,7 +79,7 @@ class Analyses:
                 retry_once(lambda: state.restore(with_gradients=True, all_variables=True), release)
         self.unrestored = self.unrestored or state.variables.side_effect
         if analysis.layout is not None or batch.splitter.split is not None:
-            earlier = self._entries.pop(form := structure_of(batch.inputs), None)
+            earlier = self._entries.pop(key := self._key_of(batch), None)
             if len(self._entries) >= _FORMS_KEPT:
                 del self._entries[next(iter(self._entries))]
             if earlier and earlier.analysis.reason is None and earlier.analysis.layout == analysis.layout:
@@ -86,9 +87,15 @@ class Analyses:
             is_expiry = earlier is not None and earlier.uses > earlier.lifetime
             first = 1 if analysis.is_out_of_memory else _FIRST_EXPIRY  # the shortage may pass
             lifetime = max(2 * earlier.lifetime, first) if earlier and is_expiry else first
-            self._entries[form] = _Entry(analysis, lifetime, batch.cost)
+            self._entries[key] = _Entry(analysis, lifetime, batch.cost)
             self._modules_key = self._saver.modules_key
         return analysis
+
+    def _key_of(self, batch: Batch) -> object:
+        """Unfreezing a weight or adding a hook changes what backward runs, which no check of a forward pass shows."""
+        inventory = self._saver.inventory()
+        weights = tuple((each.requires_grad, gradient_hooks_of(each)) for each in inventory.parameters())
+        return structure_of(batch.inputs), weights, tuple(map(has_backward_hooks, inventory.modules))
 
 
 def _name_of_uncopied(state: SavedState) -> str | None:

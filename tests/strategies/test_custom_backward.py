@@ -198,3 +198,31 @@ def test_other_threads_keep_their_reentrant_checkpoints():
         thread.join()
     run()
     assert (nodes, len(calls)) == (["TanhBackward0", *["CheckpointFunctionBackward"] * 2], 1)
+
+
+def unfreeze(model):
+    model.requires_grad_(True)
+
+
+def add_a_weights_hook(model):
+    model.head.weight.register_hook(torch.sign)
+
+
+def add_a_modules_hook(model):
+    model.blocks[7].body[0].register_full_backward_pre_hook(lambda _, given: (centred(given[0]),))
+
+
+@pytest.mark.parametrize("change", [unfreeze, add_a_weights_hook, add_a_modules_hook])
+def test_backward_code_that_comes_into_play_after_the_analysis_is_found(change):
+    plain = Net()
+    plain.blocks[0] = Block(Layer(MEETING["a function of all rows"]))
+    plain.blocks[0].requires_grad_(False)
+    model, batch = copy.deepcopy(plain), batch_of()
+    step = autobatch.train_step(model, micro_batch_size=8)(functools.partial(mean, model))
+    step(batch)
+    assert step.strategy == "accumulate"
+    model.zero_grad()
+    change(model), change(plain)
+    step(batch)
+    mean(plain, batch).backward()
+    assert_within_rounding(gradients(model), gradients(plain), 2e-5)

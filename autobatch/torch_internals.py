@@ -40,7 +40,8 @@ require(Tensor, "_version _fix_weakref _base _indices _values _backward_hooks _p
 require(type("Function", (torch.autograd.Function,), {}), "_backward_cls._forward_cls")
 require(UntypedStorage, "_cdata")
 require(torch.ops.aten.add.Tensor, "_schema")
-require(nn.Module(), "_modules _parameters _buffers _forward_hooks _forward_pre_hooks _backward_hooks _backward_pre_hooks")
+require(nn.Module(), "_modules _parameters _buffers")
+require(nn.Module(), "_forward_hooks _forward_pre_hooks _backward_hooks _backward_pre_hooks")
 
 BatchNorm = torch.nn.modules.batchnorm._BatchNorm
 has_storage = torch._C._has_storage

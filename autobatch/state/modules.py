@@ -14,6 +14,7 @@ from autobatch.memory.storages import is_leaf, storages_of
 from autobatch.state.attributes import SavedAttributes
 from autobatch.state.backup import Backup
 from autobatch.state.inventory import own_attributes_of
+from autobatch.state.requires_grad import SavedRequiresGrad
 from autobatch.state.saved import SMALL_ELEMENTS
 from autobatch.state.variables import Variables
 from autobatch.torch_internals import base_of, own_buffers_of, own_parameters_of, version_of
@@ -50,6 +51,7 @@ class ModuleState:
         whole = [each for each in held if base_of(each) is None and (type(each) is Tensor or not each.requires_grad)]
         weights = [each for module in self._modules for each in own_parameters_of(module).values()]
         self._with_weights = with_weights
+        self._requires_grad = SavedRequiresGrad(each for each in weights if isinstance(each, nn.Parameter))
         attributes.add_data_of([*(each for each in whole if each.grad_fn is None), *(weights if with_weights else ())])
         self._backup = Backup(on_device=True)
         self._backup.add(
@@ -79,6 +81,7 @@ class ModuleState:
 
     def restore(self) -> None:
         self.attributes.restore()
+        self._requires_grad.restore()
         self._backup.restore()
 
     @contextmanager

@@ -20,6 +20,7 @@ from autobatch.state.copy_on_write import CopyOnWrite
 from autobatch.state.gradients import EarlierGradients
 from autobatch.state.inventory import Inventory
 from autobatch.state.optimizers import parameters_of
+from autobatch.state.requires_grad import SavedRequiresGrad
 from autobatch.state.variables import SavedVariables
 from autobatch.torch_internals import base_of, remove_module_hooks_since, scaler_stages
 
@@ -63,6 +64,7 @@ class SavedState:
         self._next_hook_id = RemovableHandle.next_id
         self._parameters = [*inventory.parameters(), *others]
         self._attributes = SavedAttributes(is_deep=is_deep)
+        self._requires_grad = SavedRequiresGrad(self._parameters)
         # Weak, because a step may make an optimizer for each batch, whose memory training would not hold on to.
         self._adopted: MutableMapping[Optimizer, SavedAttributes] = WeakKeyDictionary() if is_deep else {}
         copied, watched = self._save_deeply() if is_deep else self._save_lightly(changing, keeps_updates)
@@ -193,6 +195,7 @@ class SavedState:
         remove_module_hooks_since(self._next_hook_id, self.inventory.own_modules)
         for attributes in (*self._adopted.values(), self._attributes):  # the older record has the last word
             attributes.restore()
+        self._requires_grad.restore()
         for wrapper in self.model.wrappers:
             wrapper.helpers_restored()
         self.variables.restore(only_results=not all_variables)

@@ -14,6 +14,7 @@ from autobatch.data.structure import leaves, map_leaves, tensor_like
 from autobatch.state.saved import SavedState
 from autobatch.step.base import Step
 from autobatch.strategies.analysis.analyse import Analysis
+from autobatch.strategies.frozen import FrozenWeights
 from autobatch.strategies.joining import Joiner, Rule
 from autobatch.strategies.observer import Observer
 from autobatch.strategies.shares import Shares, count_first
@@ -52,7 +53,7 @@ def accumulate(
     inputs, outputs, has_graph = _DetachedInputs(), [], _carries_graph(step, micro_batches[0])
     counted = count_first(step, micro_batches, analysis.loss, state) if counts_first else None
     shares = Shares(step, micro_batches, analysis.loss, state, counted, is_checked=is_checked)
-    repeats = _Repeats(analysis, state)
+    repeats, frozen = _Repeats(analysis, state), FrozenWeights(state.parameters() if is_checked else ())
     for index, batch in enumerate(micro_batches):
         earlier = repeats.earlier_like(batch, index)
         is_synced = batch is micro_batches[-1] or not step.is_training
@@ -60,6 +61,7 @@ def accumulate(
             with observer.watching() if earlier is None else observer.reading_only(earlier):
                 output, loss = step.forward_and_loss(inputs.of(batch) if has_graph else batch)
             outputs.append(output)
+            frozen.check(loss)
             share = shares.next(observer.readings, loss, inputs.leaves())
             step.backward_share(loss, share)
             del loss

@@ -19,6 +19,7 @@ from autobatch.patching import as_method, patched
 from autobatch.strategies.analysis.chunkable import Chunking, Signature, signature_of
 from autobatch.strategies.analysis.sites import current_site
 from autobatch.strategies.errors import NotExact
+from autobatch.strategies.frozen import FrozenWeights
 from autobatch.strategies.observer import Observer
 from autobatch.strategies.recompute import Recompute
 
@@ -48,10 +49,12 @@ def chunked(
         split = once_for_each_array(partial(_split, sizes))
         parts = {path: split(given[path], axis) for path, axis in chunking.inputs.items()}
         observer, inner = Observer(chunking.expected, has_wrappers=False), list(module.modules())
+        frozen = FrozenWeights(module.parameters())
         for index in range(len(sizes)):
             own_args, own_kwargs = map_with_paths(partial(_chunk_of, parts, index), (args, kwargs))
             with observer.watching(current_site()):
                 outputs.append(recompute(partial(inside, forward), inner, own_args, own_kwargs))
+            frozen.check(outputs[-1])
         return _joined(outputs, chunking)
 
     with ExitStack() as stack:

@@ -132,6 +132,7 @@ class Runner:
 
         with ExitStack() as stack:
             stack.callback(current_trial.reset, current_trial.set(TrialRun(is_analysis=True)))
+            stack.callback(torch.set_grad_enabled, torch.is_grad_enabled())  # a run may stop with it switched
             stack.enter_context(self._step.grad_mode())
             stack.enter_context(register_optimizer_step_pre_hook(lambda *_: _stop() if current_trial.get() else None))
             if not keeps_activations:

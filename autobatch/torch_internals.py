@@ -8,7 +8,7 @@ from __future__ import annotations
 import importlib
 import operator
 import sys
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager
 from functools import cache
 from typing import Any
@@ -43,6 +43,7 @@ require(torch.ops.aten.add.Tensor, "_schema")
 require(nn.Module(), "_modules _parameters _buffers")
 require(nn.Module(), "_forward_hooks _forward_pre_hooks _backward_hooks _backward_pre_hooks")
 
+HookTable = dict[int, Callable[..., Any]]  # by the ids of the hooks' handles, which only grow
 BatchNorm = torch.nn.modules.batchnorm._BatchNorm
 has_storage = torch._C._has_storage
 is_wrapper_subclass = torch.utils._python_dispatch.is_traceable_wrapper_subclass
@@ -80,11 +81,13 @@ def has_backward_hooks(module: nn.Module) -> bool:
     return bool(module._backward_hooks or module._backward_pre_hooks)
 
 
-def remove_module_hooks_since(first_id: int, modules: Iterable[nn.Module]) -> None:
-    for module in modules:
-        for hooks in (module._forward_hooks, module._forward_pre_hooks):
-            for key in [key for key in hooks if key >= first_id]:
-                del hooks[key]
+def hook_tables_of_module(module: nn.Module) -> list[HookTable]:
+    tables = module._forward_pre_hooks, module._forward_hooks, module._backward_pre_hooks, module._backward_hooks
+    return list(filter(None, tables))
+
+
+def hook_tables_of_tensor(tensor: Tensor) -> list[HookTable]:
+    return list(filter(None, (tensor._backward_hooks, tensor._post_accumulate_grad_hooks)))
 
 
 def scaler_stages(scaler: Any) -> dict[int, Any]:

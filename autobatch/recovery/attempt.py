@@ -6,13 +6,12 @@ from collections.abc import Callable
 from contextlib import suppress
 from typing import TypeVar
 
-import torch
-
 from autobatch.distributed.abort import StoppedByPeer
 from autobatch.distributed.coordinator import Coordinator
 from autobatch.recovery.cleanup import clean_up, make_room
 from autobatch.recovery.failure import Failure, clear_frames
 from autobatch.recovery.oom import Cause, cause_of, is_oom
+from autobatch.state.modes import save_modes
 from autobatch.state.saved import SavedState
 
 Result = TypeVar("Result")
@@ -32,13 +31,13 @@ def run_attempt(
     def may_retry(error: BaseException) -> bool:
         return isinstance(error, StoppedByPeer) or is_recoverable(error)
 
-    was_grad_enabled = torch.is_grad_enabled()
+    restore_modes = save_modes(state.model.device)
     try:
         try:
             with coordinator.attempt(may_retry, lambda error: cause_of(error) is Cause.DEVICE_LOST):
                 return work()
         except BaseException as error:
-            torch.set_grad_enabled(was_grad_enabled)  # the step may have switched it, and not yet switched it back
+            restore_modes()
             if not may_retry(error):
                 raise
             failure = Failure.of(error)

@@ -43,6 +43,7 @@ class Inventory:
         # A reset replaces a wrapper's attributes, and that must not be undone.
         self.own_modules = [module for module in self.modules if not is_wrapper_module(module)]
         self.attribute_tables = list(map(vars, self.own_modules))
+        self.own_submodule_tables = list(filter(None, map(submodules_of, self.own_modules)))
         self.lazy_modules = [module for module in self.modules if isinstance(module, nn.modules.lazy.LazyModuleMixin)]
         self.slots = [(vars(module), name) for module in self.own_modules for name in own_attributes_of(module)]
         self._submodule_tables = list(filter(None, map(submodules_of, self.modules)))

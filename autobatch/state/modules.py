@@ -17,7 +17,7 @@ from autobatch.state.inventory import own_attributes_of
 from autobatch.state.requires_grad import SavedRequiresGrad
 from autobatch.state.saved import SMALL_ELEMENTS
 from autobatch.state.variables import Variables
-from autobatch.torch_internals import base_of, own_buffers_of, own_parameters_of, version_of
+from autobatch.torch_internals import base_of, own_buffers_of, own_parameters_of, submodules_of, version_of
 
 _TOTAL_ELEMENTS = 1024  # a larger tensor with a graph is an activation, which is too dear to copy for each block
 
@@ -41,7 +41,7 @@ class ModuleState:
         self._changing, self._variables = changing, [each for each in others if isinstance(each, Variables)]
         self.attributes = attributes = SavedAttributes(is_deep=False)
         for module in self._modules:
-            attributes.add_tables([vars(module), own_buffers_of(module)])
+            attributes.add_tables([vars(module), own_buffers_of(module), *filter(None, [submodules_of(module)])])
             attributes.add_tables([own_parameters_of(module)] if with_weights else [])
             attributes.add([*own_attributes_of(module).values(), *own_buffers_of(module).values()])
         attributes.add_tables(self._variables)

@@ -21,10 +21,11 @@ class RandomGenerators:
         owners: list[Any] = [random, torch.default_generator, *(x for x in things if is_generator(type(x)))]
         for device in devices:
             if device.type == "cuda":
-                owners.append(torch.cuda.default_generators[device.index])
+                owners.append(default_generator_of(device))
             elif device.type != "cpu" and hasattr(torch.get_device_module(device), "get_rng_state"):
                 owners.append(device)
         self._savers = list(map(_saver_of, owners))
+        self._torchs = [each for each in owners if isinstance(each, torch.Generator)]
         self._outside_torch = [each for each in owners if not isinstance(each, torch.Generator | torch.device)]
 
     def positions_outside_torch(self) -> bytes:
@@ -33,6 +34,11 @@ class RandomGenerators:
         owners = [*self._outside_torch, *filter(None, [getattr(sys.modules.get("numpy"), "random", None)])]
         return pickle.dumps([_saver_of(owner)().args[-1] for owner in owners])  # type: ignore[attr-defined]
 
+    def advance_torch(self) -> None:
+        """Draw once from each of torch's generators."""
+        for generator in self._torchs:
+            torch.rand(1, generator=generator, device=generator.device)
+
     def save(self) -> Restore:
         """A function that brings them back to where they are now, as often as it is called. Allocates no tensor."""
         numpy_random = sys.modules.get("numpy.random")  # it may be imported at any time
@@ -40,6 +46,12 @@ class RandomGenerators:
         if numpy_random is not None:
             restorers.append(partial(numpy_random.set_state, numpy_random.get_state(legacy=False)))
         return lambda: [restore() for restore in restorers]
+
+
+def default_generator_of(device: torch.device) -> torch.Generator | None:
+    if device.type == "cuda":
+        return torch.cuda.default_generators[torch.cuda.current_device() if device.index is None else device.index]
+    return torch.default_generator if device.type == "cpu" else None
 
 
 def is_generator(kind: type) -> bool:

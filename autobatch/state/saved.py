@@ -13,16 +13,17 @@ from torch.nn.parameter import is_lazy
 from torch.optim import Optimizer
 from torch.utils.hooks import RemovableHandle
 
-from autobatch.memory.storages import bytes_of, clear_gradients, storages_of
+from autobatch.memory.storages import bytes_of, clear_gradients, is_leaf, storages_of
 from autobatch.state.attributes import SavedAttributes
 from autobatch.state.backup import Backup
 from autobatch.state.copy_on_write import CopyOnWrite
 from autobatch.state.gradients import EarlierGradients
+from autobatch.state.hooks import remove_module_hooks_since, retire_tensor_hooks_since
 from autobatch.state.inventory import Inventory
 from autobatch.state.optimizers import parameters_of
 from autobatch.state.requires_grad import SavedRequiresGrad
 from autobatch.state.variables import SavedVariables
-from autobatch.torch_internals import base_of, remove_module_hooks_since, scaler_stages
+from autobatch.torch_internals import base_of, scaler_stages
 
 # Up to these sizes a copy costs less than finding out whether it is needed: for one tensor, and for a whole search.
 SMALL_ELEMENTS, _SMALL_TOTAL_BYTES = 2**14, 2**24
@@ -80,7 +81,7 @@ class SavedState:
     def _save_lightly(self, changing: Collection[int], keeps_updates: bool) -> tuple[list[Tensor], list[Tensor]]:
         """Returns the tensors to copy now, and those to copy on a write."""
         inventory, attributes = self.inventory, self._attributes
-        attributes.add_tables(inventory.attribute_tables + inventory.buffer_tables)
+        attributes.add_tables(inventory.attribute_tables + inventory.buffer_tables + inventory.own_submodule_tables)
         attributes.add([table.get(name) for table, name in inventory.slots])
         attributes.add(chain.from_iterable([table.values() for table in filter(None, inventory.buffer_tables)]))
         attributes.add([scaler_stages(scaler) for scaler in inventory.scalers if scaler.is_enabled()])
@@ -192,13 +193,14 @@ class SavedState:
     def restore(self, *, with_gradients: bool = False, all_variables: bool = False) -> None:
         """Put everything back, on a model that was just reset. Can be repeated."""
         clear_gradients(self.parameters())
-        remove_module_hooks_since(self._next_hook_id, self.inventory.own_modules)
+        had_hooks = remove_module_hooks_since(self._next_hook_id, self.inventory.own_modules)
+        retire_tensor_hooks_since(self._next_hook_id, filter(is_leaf, self._parameters))
         for attributes in (*self._adopted.values(), self._attributes):  # the older record has the last word
             attributes.restore()
         self._requires_grad.restore()
         for wrapper in self.model.wrappers:
             wrapper.helpers_restored()
-        self.variables.restore(only_results=not all_variables)
+        self.variables.restore(only_results=not (all_variables or had_hooks))  # a flag may say that they are there
         self.copy_on_write.backup.restore()
         self._backup.restore()
         if with_gradients or not self._are_gradients_freed:

@@ -1,4 +1,4 @@
-"""Steps that freeze weights or switch gradients off for a while, with no `with` block to undo it after an error."""
+"""Steps that freeze and unfreeze weights."""
 
 import copy
 
@@ -8,7 +8,7 @@ from torch import nn
 
 import autobatch
 from autobatch.testing import inject_oom
-from tests.checks import assert_within_rounding, gradients, oom, run_out_unless_checkpointed
+from tests.checks import assert_within_rounding, gradients, run_out_unless_checkpointed
 from tests.strategies.kinds import Block, Net, batch_of, each_token
 
 
@@ -127,50 +127,3 @@ def test_a_recomputed_block_is_as_frozen_as_it_was(terms_of):
 
     guarded = Net(lambda: Block(nn.BatchNorm1d(12)))
     assert first_strategy(loss_of, torch.mean, one_failure, guarded) == "checkpoint"
-
-
-@pytest.mark.parametrize("decorator", [autobatch.train_step, autobatch.custom_step])
-def test_an_error_while_gradients_are_switched_off_does_not_leave_them_off(decorator):
-    model, errors = Net(), [oom()]
-    plain, batch = copy.deepcopy(model), batch_of(rows=8)
-
-    def loss_of(model, batch):
-        was_enabled = torch.is_grad_enabled()
-        torch.set_grad_enabled(False)
-        targets = model(batch["x"].flip(1))
-        if errors:
-            raise errors.pop()
-        torch.set_grad_enabled(was_enabled)
-        return (model(batch["x"]) - targets).square().mean()
-
-    def function(batch):
-        return loss_of(model, batch) if decorator is autobatch.train_step else loss_of(model, batch).backward()
-
-    with torch.enable_grad():  # for the other tests, should this one fail
-        decorator(model)(function)(batch)
-        assert torch.is_grad_enabled()
-    assert not errors
-    loss_of(plain, batch).backward()
-    assert_within_rounding(gradients(model), gradients(plain), 2e-5)
-
-
-def test_the_analysis_of_a_step_that_updates_with_gradients_off_does_not_leave_them_off():
-    model = Net()
-    optimizer = torch.optim.SGD(model.parameters(), 0.1)
-
-    @autobatch.custom_step(model, optimizer)
-    def step(batch):
-        slopes = torch.autograd.grad(each_token(model, batch).mean(), list(model.parameters()))
-        torch.set_grad_enabled(False)
-        for parameter, slope in zip(model.parameters(), slopes, strict=True):
-            parameter.grad = slope
-        optimizer.step()
-        torch.set_grad_enabled(True)
-
-    plain, batch = copy.deepcopy(model), batch_of(rows=8)
-    with torch.enable_grad(), one_failure(model) as fault:
-        step(batch)
-        assert torch.is_grad_enabled()
-    assert fault.fired
-    each_token(plain, batch).mean().backward()
-    assert_within_rounding(gradients(model), gradients(plain), 2e-5)

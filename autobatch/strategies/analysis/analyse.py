@@ -147,6 +147,9 @@ def _analyse_layout(step: Step, batch: Batch, state: SavedState, first_row: int)
         )
         return Analysis(batch.layout, reason, chunkable=chunkable, has_finished=error is None)
     analysis, reader = _read(small, large, batch, sizes)
+    for position in large.trace.seeded(first.trace)[:1]:
+        site = large.trace.ops[position].key[0]
+        reader.reasons.append(Reason(f"it seeds the generator at {site}, so each micro-batch would get the same noise"))
     analysis.chunkable, analysis.has_finished = chunkable, True
     analysis.bytes_outside_chunks = lambda rows: bytes_outside(chunkable(), traces[1], traces[2], sizes, rows)
     changes = _state_reasons(step, runs, state)
@@ -212,7 +215,7 @@ def _trace(runner: Runner, batch: Batch, sizes: Sizes, is_fake: bool, first_row:
     rows = batch.complete_rows()
     stride = max(len(rows) // _MOST_ROWS_TRIED, 1)
     for row in [rows[(first_row + stride * index) % len(rows)] for index in range(min(_MOST_ROWS_TRIED, len(rows)))]:
-        first = runner.run(batch.copies_of(row, sizes.small), is_fake=is_fake)
+        first = runner.run(batch.copies_of(row, sizes.small), is_fake=is_fake, draws_first=True)
         is_empty = any(
             0 in ref.shape for op in first.trace.ops if op.name in ("index", "masked_select") for ref in op.outputs
         )

@@ -40,10 +40,11 @@ def signature_of(inputs: dict[Path, Any]) -> Signature:
 def find_chunkable(
     first: Trace, small: Trace, large: Trace, sizes: Sizes, stateful_ids: Collection[int]
 ) -> dict[nn.Module, dict[Signature, Chunking]]:
-    """`first` is the run before the other two, which may also have filled caches."""
+    """`first` is the run before the other two, which had another random state and may also have filled caches."""
     last_use = {ref.id: position for position, op in enumerate(large.ops) for _, ref in op.inputs()}
     last_use |= {key: max(position, last_use.get(key, 0)) for key, position in large.hooked.items()}
     first_time_only = places_of(first.ops) - places_of(large.ops)
+    seeded = large.seeded(first)
     calls: dict[nn.Module, tuple[list[ModuleCall], list[ModuleCall]]] = defaultdict(lambda: ([], []))
     for side, trace in enumerate((small, large)):
         for call in trace.calls:
@@ -54,6 +55,7 @@ def find_chunkable(
             len(smalls) != len(larges)
             or not _is_worth_chunking(module)
             or any(map(_has_unseen_backward, larges))
+            or any(call.start <= position < (call.stop or 0) for call in larges for position in seeded)
             or any(id(each) in stateful_ids for each in module.modules())
         ):
             continue

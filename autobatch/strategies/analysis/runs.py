@@ -27,6 +27,7 @@ from autobatch.data.structure import (
 from autobatch.memory.storages import clear_gradients
 from autobatch.recovery.failure import Failure, clear_frames
 from autobatch.recovery.oom import Cause, cause_of, may_be_oom
+from autobatch.state.modes import save_modes
 from autobatch.state.modules import ModuleState
 from autobatch.state.saved import SavedState
 from autobatch.step.autograd import on_backward
@@ -68,14 +69,25 @@ class Runner:
         self._keeps_activations = False
 
     def run(
-        self, batch: Batch, *, is_fake: bool = False, backward_scale: float | None = None, watch: Any = None
+        self,
+        batch: Batch,
+        *,
+        is_fake: bool = False,
+        backward_scale: float | None = None,
+        watch: Any = None,
+        draws_first: bool = False,
     ) -> Run:
-        """With `backward_scale`, also back-propagate that multiple of the loss. Module attributes stay as changed."""
+        """With `backward_scale`, also back-propagate that multiple of the loss. Module attributes stay as changed.
+
+        All runs start from the same random state, except that `draws_first` moves torch's generators on.
+        """
         step, state = self._step, self._state
         run = Run(Trace(state.copy_on_write.backup, is_fake=is_fake))
         with_weights = not state.inventory.has_fsdp
         before = {each: ModuleState([each], (), with_weights=with_weights) for each in state.inventory.own_modules}
         try:
+            if draws_first:
+                state.inventory.generators.advance_torch()
             with self._setting(keeps_activations=self._keeps_activations or backward_scale is not None):
                 self._forward(run, private_copy(batch), backward_scale, watch or nullcontext)
         except TraceStopped:
@@ -83,7 +95,7 @@ class Runner:
         except _SavedTensorNeeded:
             self._keeps_activations = True
             state.restore()
-            return self.run(batch, is_fake=is_fake, backward_scale=backward_scale, watch=watch)
+            return self.run(batch, is_fake=is_fake, backward_scale=backward_scale, watch=watch, draws_first=draws_first)
         except Exception as error:
             if cause_of(error) is Cause.DEVICE_LOST:
                 raise
@@ -132,7 +144,7 @@ class Runner:
 
         with ExitStack() as stack:
             stack.callback(current_trial.reset, current_trial.set(TrialRun(is_analysis=True)))
-            stack.callback(torch.set_grad_enabled, torch.is_grad_enabled())  # a run may stop with it switched
+            stack.callback(save_modes(self._step.model.device))
             stack.enter_context(self._step.grad_mode())
             stack.enter_context(register_optimizer_step_pre_hook(lambda *_: _stop() if current_trial.get() else None))
             if not keeps_activations:
@@ -203,6 +215,8 @@ def _is_equivalent(old: Any, new: Any) -> bool:
         is_derived = new.requires_grad and not isinstance(new, nn.Parameter)
         is_weight = is_derived or (base_of(new) is not None and not new.untyped_storage().nbytes())
         return is_weight or (old.shape == new.shape and old.device == new.device and old.equal(new))
+    if isinstance(new, nn.Module):  # as when a forward pass makes its loss function anew
+        return type(old) is type(new)
     if (entries := children(new)) is not None and (others := children(old)) is not None:
         return entries.keys() == others.keys() and all(_is_equivalent(others[key], entries[key]) for key in entries)
     return old is new or (type(old) is type(new) and not is_array(new) and bool(old == new))

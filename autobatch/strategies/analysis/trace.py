@@ -26,6 +26,7 @@ from autobatch.state.backup import Backup
 from autobatch.strategies.analysis import operators
 from autobatch.strategies.analysis.backward import has_custom_function, may_add_hook
 from autobatch.strategies.analysis.safe_run import SafeRunner
+from autobatch.strategies.analysis.seeds import random_state_for
 from autobatch.strategies.analysis.sites import (
     Site,
     current_site,
@@ -76,6 +77,7 @@ class Op:
     is_dtensors_own: bool = False
     is_for_show: bool = False  # its result only goes into a message
     is_grad_enabled: bool = False
+    random_state: int | None = None  # for a random operator, a hash of its generator's state
     result: Any = None
 
     def inputs(self) -> list[tuple[str, Ref]]:
@@ -133,6 +135,11 @@ class Trace:
         if not (writes := self._writes_to(tensor)[writes_seen:]):
             return ref
         return self._add("written through a view", {"self": ref, "views": writes}, [tensor])[0]
+
+    def seeded(self, other: Trace) -> list[int]:
+        """The positions of the random operators that draw the same in a run that began in another random state."""
+        others = {(op.key, op.random_state) for op in other.ops if op.random_state is not None}
+        return [position for position, op in enumerate(self.ops) if (op.key, op.random_state) in others]
 
     def refs_in(self, node: Any) -> dict[Path, Any]:
         return {path: self.ref_of(leaf) if isinstance(leaf, Tensor) else leaf for path, leaf in leaves(node)}
@@ -229,6 +236,7 @@ class Trace:
         ):
             for tensor in tensors_among(given.get(key)):
                 self._keep_contents(tensor, _MOST_INDICES)
+        random_state = random_state_for(operator, given)
         result = self.runner.run(operator, args, kwargs)
         outputs = tensors_among(result)
         # Tensor-parallel ranks hold the same rows, so adding up their parts leaves each row on its own.
@@ -245,7 +253,7 @@ class Trace:
         op = self.ops[-1]
         op.is_pointwise = torch.Tag.pointwise in getattr(operator, "tags", ()) or name in operators.COPIES
         op.is_dtensors_own = name.startswith("_c10d_functional") and is_dtensors_own()
-        op.is_grad_enabled = torch.is_grad_enabled()
+        op.is_grad_enabled, op.random_state = torch.is_grad_enabled(), random_state
         op.result = result if isinstance(result, int | float | complex) else None
         inputs = set(storages_of(tensors_among(list(given.values()))))
         for tensor, ref in zip(outputs, refs, strict=True):

@@ -7,14 +7,19 @@ from collections.abc import Iterator
 from contextlib import AbstractContextManager, contextmanager, nullcontext
 from types import SimpleNamespace
 from typing import Any
+from weakref import WeakKeyDictionary
 
 import torch
 import torch.distributed as dist
+from torch import Tensor, nn
 
 from autobatch.distributed.wrapper import Slot, Wrapper
 from autobatch.errors import UnsupportedError
 from autobatch.patching import patched
-from autobatch.torch_internals import gradient_hooks_of, require
+from autobatch.torch_internals import OperatorMode, gradient_hooks_of, require
+
+# Kept apart from the reducer, which is gone if memory runs out during a reset.
+_reduced_by = WeakKeyDictionary[nn.Module, list[Tensor]]()
 
 
 class Ddp(Wrapper):
@@ -24,12 +29,13 @@ class Ddp(Wrapper):
         super().__init__(root)
         require(
             root,
-            "_build_params_for_reducer _build_debug_param_to_name_mapping _ddp_init_helper _set_static_graph "
+            "_build_params_for_reducer _ddp_init_helper _set_static_graph "
             "_remove_autograd_hooks _has_rebuilt_buckets _comm_hooks _delay_all_reduce_params _module_parameters "
             "require_forward_param_sync mixed_precision _get_ddp_logging_data _join_config._replace "
             "_pre_forward _post_forward",
         )
         require(dist, "_register_comm_hook Reducer._autograd_hook Logger._set_comm_hook_name")
+        require(dist, "Reducer._get_zeros_like_grad_buckets")
         for feature, in_use in (
             ("delay_all_reduce_named_params", root._delay_all_reduce_params),
             ("mixed_precision (use torch.autocast)", root.mixed_precision is not None),
@@ -37,6 +43,9 @@ class Ddp(Wrapper):
         ):
             if in_use:
                 raise UnsupportedError(f"autobatch cannot reset a DDP model that uses {feature}.")
+        if root not in _reduced_by:
+            _reduced_by[root] = _parameters_in_reducer(root)
+        self._parameters = _reduced_by[root]
 
     def reset(self) -> None:
         """Build a new reducer. Resetting the old one leaves ranks with different buckets, and races with reductions."""
@@ -45,9 +54,10 @@ class Ddp(Wrapper):
             _replace_builtin_hook(ddp)
             ddp._remove_autograd_hooks()
             ddp.reducer = ddp.logger = None
-        parameters, expect_sparse_gradient = ddp._build_params_for_reducer()
-        names = ddp._build_debug_param_to_name_mapping(parameters)
-        ddp._ddp_init_helper(parameters, expect_sparse_gradient, names, ddp.static_graph)
+        name_of = {parameter: name for name, parameter in ddp.module.named_parameters()}
+        names = {index: name_of.get(parameter, "") for index, parameter in enumerate(self._parameters)}
+        with _unfrozen(self._parameters):
+            ddp._ddp_init_helper(self._parameters, self._are_sparse(), names, ddp.static_graph)
         ddp._has_rebuilt_buckets = False
         ddp.require_forward_param_sync = True  # or only some ranks would broadcast their buffers
         if ddp.static_graph:
@@ -60,6 +70,11 @@ class Ddp(Wrapper):
             dist._register_comm_hook(self.root.reducer, state, hook)
         self.helpers_restored()
 
+    def _are_sparse(self) -> list[bool]:
+        tables = [each for each in self.root.modules() if isinstance(each, nn.Embedding | nn.EmbeddingBag)]
+        sparse = {parameter for each in tables if each.sparse for parameter in each.parameters(recurse=False)}
+        return [parameter in sparse for parameter in self._parameters]
+
     def helpers_restored(self) -> None:
         for state in self.stateful_helpers():
             _forget_buckets(state)
@@ -70,7 +85,7 @@ class Ddp(Wrapper):
     def gradients_restored(self) -> None:
         if self.root.find_unused_parameters and not self.root.static_graph:
             # The old reducer knew these as used under no_sync. The new one would leave them unreduced.
-            for index, parameter in enumerate(self.root._build_params_for_reducer()[0]):
+            for index, parameter in enumerate(self._parameters):
                 if parameter.grad is not None:
                     self.root.reducer._autograd_hook(index)
 
@@ -93,8 +108,8 @@ class Ddp(Wrapper):
         return bool(self.root._join_config.enable)
 
     def can_reduce_afterwards(self) -> bool:
-        parameters, are_sparse = self.root._build_params_for_reducer()
-        return not (self.root.static_graph or any(are_sparse) or any(any(gradient_hooks_of(p)) for p in parameters))
+        has_hooks = any(any(gradient_hooks_of(parameter)) for parameter in self._parameters)
+        return not (self.root.static_graph or any(self._are_sparse()) or has_hooks)
 
     @contextmanager
     def left_alone(self) -> Iterator[None]:
@@ -129,6 +144,27 @@ class Ddp(Wrapper):
         """As a forward pass without gradients does, after which the next has no need to."""
         with torch.no_grad():
             self.root._post_forward(self.root._pre_forward(None))
+
+
+def _parameters_in_reducer(ddp: Any) -> list[Tensor]:
+    """Those that required gradients when the model was wrapped. One that is frozen now may be unfrozen again."""
+    try:
+        with OperatorMode(lambda _, args, __: args[0]):  # so that the zeros are not allocated
+            buckets = ddp.reducer._get_zeros_like_grad_buckets()
+    except RuntimeError:  # a bucket for a sparse gradient has no tensor until its first backward pass
+        return list(ddp._build_params_for_reducer()[0])
+    held = {parameter for bucket in buckets for parameter in bucket.parameters()}
+    return [each for each in dict.fromkeys([*ddp._module_parameters, *ddp.parameters()]) if each in held]
+
+
+@contextmanager
+def _unfrozen(parameters: list[Tensor]) -> Iterator[None]:
+    frozen = [each.requires_grad_() for each in parameters if not each.requires_grad]
+    try:
+        yield
+    finally:
+        for each in frozen:
+            each.requires_grad_(False)
 
 
 def _replace_builtin_hook(ddp: Any) -> None:

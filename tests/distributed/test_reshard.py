@@ -179,3 +179,40 @@ def test_a_plain_model_loses_only_its_gradients():
     autobatch.reshard_and_cleanup(model, optimizer)
     assert (gradients(model), extra.grad) == ([None, None], None)
     assert_identical(weights(model), before)
+
+
+def gradients_after_unfreezing(*, is_reset, is_sparse):
+    torch.manual_seed(0)
+    net = nn.Sequential(nn.Embedding(6, 4, sparse=is_sparse), nn.Linear(4, 4), nn.Linear(4, 4))
+    net[2].bias.requires_grad_(False)
+    model = nn.parallel.DistributedDataParallel(net, find_unused_parameters=True)
+    tokens = torch.arange(3) + dist.get_rank()
+    net[1].requires_grad_(False)
+    model(tokens).square().sum().backward()
+    model.zero_grad()
+    if is_reset:
+        autobatch.reshard_and_cleanup(model)
+    assert not net[1].weight.requires_grad
+    net[1].requires_grad_(True)
+    model(tokens).square().sum().backward()
+    return [each.grad.to_dense() for each in net.parameters() if each.requires_grad]
+
+
+@pytest.mark.ranks(2)
+@pytest.mark.parametrize("is_sparse", [False, True])
+def test_ddp_still_reduces_a_weight_that_was_frozen_during_a_reset(is_sparse):
+    actual, expected = (gradients_after_unfreezing(is_reset=each, is_sparse=is_sparse) for each in (True, False))
+    assert_identical(actual, expected)
+
+
+@pytest.mark.ranks(2)
+def test_ddp_is_reset_before_its_first_sparse_gradient():
+    def gradient(is_reset):
+        torch.manual_seed(0)
+        model = nn.parallel.DistributedDataParallel(nn.Sequential(nn.Embedding(6, 4, sparse=True), nn.Linear(4, 4)))
+        if is_reset:
+            autobatch.reshard_and_cleanup(model)
+        model(torch.arange(3) + dist.get_rank()).square().sum().backward()
+        return [each.grad.to_dense() for each in model.parameters()]
+
+    assert_identical(gradient(True), gradient(False))

@@ -90,3 +90,22 @@ def test_a_batch_that_cannot_be_split_is_checkpointed_on_all(name):
         results.append(weights(model))
     assert everyones(step.strategy) == ["checkpoint"] * 2
     assert_within_rounding(*results)
+
+
+def frozen_for_a_while(model, batch):
+    unit = next(module for name, module in model.named_modules() if name.endswith("units.0"))
+    before = [each.requires_grad for each in unit.parameters()]
+    with torch.no_grad():
+        unit.requires_grad_(False)
+        teacher = model(batch.flip(1))
+        for parameter, flag in zip(unit.parameters(), before, strict=True):
+            parameter.requires_grad_(flag)
+    return (model(batch) - teacher).square().mean()
+
+
+@pytest.mark.ranks(2)
+@pytest.mark.parametrize("name", WRAPPERS)
+def test_weights_that_were_frozen_at_the_error_train_again(name):
+    actual, step = trained(name, frozen_for_a_while, lambda net: on_rank(0, net.units[1].up, above=4))
+    assert everyones((step.strategy, step.stats.recoveries > 0)) == [("accumulate", True)] * 2
+    assert_within_rounding(actual, trained(name, frozen_for_a_while)[0])

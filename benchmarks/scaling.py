@@ -3,6 +3,7 @@
 python -m benchmarks.scaling
 """
 
+import multiprocessing
 import resource
 import time
 
@@ -30,14 +31,22 @@ def search_seconds(layers):
     return {"layers": layers, "search": f"{seconds:.2f} s", "its confirming trial": f"{floor:.2f} s"}
 
 
-def many_tensors():
+def plain_steps(model, loader):
+    optimizer = torch.optim.AdamW(model.parameters())
+    for _ in range(2):
+        model(loader.dataset).square().mean().backward()
+        optimizer.step()
+        optimizer.zero_grad()
+
+
+def many_tensors(work):
     model = nn.Sequential(*(nn.Linear(4, 4) for _ in range(2500)))
     before, began = psutil.Process().memory_info().rss, time.perf_counter()
-    autobatch.tune(model, DataLoader(torch.randn(256, 4)))
+    work(model, DataLoader(torch.randn(256, 4)))
     seconds, peak = time.perf_counter() - began, resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * 1024
     return {
-        "parameter tensors": 5000,
-        "search": f"{seconds:.1f} s",
+        "5,000 parameter tensors": work.__name__,
+        "time": f"{seconds:.1f} s",
         "host memory": f"{(peak - before) / 2**20:.0f} MiB",
     }
 
@@ -52,8 +61,11 @@ def saved_growth(mebibytes):
     return {"model": f"{mebibytes} MiB", "saved state's resident memory": f"{grown / 2**20:.1f} MiB"}
 
 
-torch.set_num_threads(1)
-print(hardware())
-print_table([many_tensors()])
-print_table([search_seconds(layers) for layers in (4, 40)])
-print_table([saved_growth(mebibytes) for mebibytes in (128, 1280)])
+if __name__ == "__main__":
+    torch.set_num_threads(1)
+    print(hardware())
+    # A process for each, because the peak of resident memory cannot be reset.
+    with multiprocessing.get_context("spawn").Pool(1, torch.set_num_threads, [1], maxtasksperchild=1) as pool:
+        print_table(pool.map(many_tensors, [plain_steps, autobatch.tune], chunksize=1))
+    print_table([search_seconds(layers) for layers in (4, 40)])
+    print_table([saved_growth(mebibytes) for mebibytes in (128, 1280)])

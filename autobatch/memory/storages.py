@@ -54,10 +54,10 @@ def clear_gradients(tensors: Iterable[Tensor]) -> None:
         tensor.grad = None
 
 
-def dense_parts(tensor: Tensor) -> Iterable[Tensor]:
+def dense_parts(tensor: Tensor) -> Iterator[Tensor]:
     """The ordinary tensors behind a tensor: itself, a DTensor's local shard, a sparse one's indices and values."""
     is_ordinary = type(tensor) in PLAIN_TENSORS and has_storage(tensor)
-    return (tensor,) if is_ordinary else _parts_of(tensor)
+    return iter((tensor,)) if is_ordinary else _parts_of(tensor)
 
 
 def _parts_of(tensor: Tensor) -> Iterator[Tensor]:

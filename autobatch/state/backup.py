@@ -40,7 +40,8 @@ class Backup:
         return list(self._copies)
 
     def add(self, tensors: Iterable[Tensor]) -> None:
-        self.add_storages(storages_of(tensors))
+        if storages := storages_of(tensors):
+            self.add_storages(storages)
 
     def add_storages(self, storages: Iterable[UntypedStorage]) -> None:
         copies = self._copies = self._copies or WeakKeyDictionary()

@@ -57,9 +57,8 @@ class Analysis:
     changes_state: bool = False
     ignores_padding: bool = False
     operators: int = 0
-    unvaried: frozenset[Path] = (
-        frozenset()
-    )  # values outside torch that were the same in all rows, and so showed nothing
+    # Values outside torch that were the same in all rows, and so showed nothing.
+    unvaried: frozenset[Path] = frozenset()
 
 
 def analyse(step: Step, batch: Batch, state: SavedState, *, first_row: int = 0) -> Analysis:

@@ -127,7 +127,7 @@ class Trace:
     def ref_of(self, tensor: Tensor) -> Ref:
         """If the tensor's memory was written through another view since, that is recorded as an operator."""
         if type(tensor).__module__.startswith("torch.distributed"):
-            tensor = next(iter(dense_parts(tensor)), tensor)
+            tensor = next(dense_parts(tensor), tensor)
         if tensor not in self._known:
             self._define(tensor, is_new=False)
         identity, writes_seen = self._known[tensor]
@@ -242,7 +242,7 @@ class Trace:
         # Tensor-parallel ranks hold the same rows, so adding up their parts leaves each row on its own.
         if name in operators.WAITS or (name == "_c10d_functional::all_reduce" and is_dtensors_own()):
             self._define(
-                next(iter(dense_parts(outputs[0])), outputs[0]), is_new=False, identity=arguments[next(iter(given))].id
+                next(dense_parts(outputs[0]), outputs[0]), is_new=False, identity=arguments[next(iter(given))].id
             )
             return result
         if name in operators.COPIES and outputs[0].is_floating_point() >= args[0].is_floating_point():

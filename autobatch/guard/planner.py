@@ -106,10 +106,10 @@ class Planner:
         """The next order, and a function to call after the attempt. While no rank has had to split, none waits."""
         is_waiting = self.may_any_rank_split or progress.is_retry or coordinator.world_size == 1
         while True:
-            plan = self._choose(progress, coordinator) if is_waiting else WHOLE
-            if coordinator.world_size == 1 and plan == WHOLE and not progress.is_unfit:
+            chosen = self._choose(progress, coordinator) if is_waiting else WHOLE
+            if coordinator.world_size == 1 and chosen == WHOLE and not progress.is_unfit:
                 return Order(WHOLE), _nothing
-            result = coordinator.begin(*self._proposal(plan, progress, part))
+            result = coordinator.begin(*self._proposal(chosen, progress, part))
             finish = partial(self._note_limits, result)
             if not is_waiting:
                 return Order(WHOLE), finish
@@ -123,7 +123,8 @@ class Planner:
                 self._analysis(progress, coordinator)
             else:
                 self._refuse(progress, progress.reason or "it is not exact on another rank")
-        progress.needs_reset, stage, count = False, STAGES[agreed.stage], agreed.micro_batches
+        progress.needs_reset = False
+        plan, stage, count = chosen or WHOLE, STAGES[agreed.stage], agreed.micro_batches
         if stage != plan.stage:
             own = [each for each in self._plans(progress) if each.stage == stage]
             plan = (own[0] if own else plan)._replace(stage=stage, micro_batch_size=plan.micro_batch_size)
@@ -138,13 +139,14 @@ class Planner:
         needs_reset = bool(agreed.needs_reset) and coordinator.world_size > 1
         return Order(plan, count, bool(agreed.is_unfit), needs_reset, bool(agreed.counts_first)), finish
 
-    def _proposal(self, plan: Plan, progress: Progress, part: Batch) -> _Proposal:
+    def _proposal(self, chosen: Plan | None, progress: Progress, part: Batch) -> _Proposal:
+        plan = chosen or WHOLE
         count = len(part.sizes(plan.micro_batch_size)) if plan.micro_batch_size else 1
         return _Proposal(
             may_split=self._policy.is_limited or self._forecasts is not None,
             stage=STAGES.index(plan.stage),
             micro_batches=count,
-            is_split=plan != WHOLE,
+            is_split=chosen != WHOLE,
             is_unanalysed=progress.analysis is None,
             accumulates=count > 1 and plan.is_exact,
             # A single row is its own only micro-batch, whatever the loss.
@@ -158,7 +160,8 @@ class Planner:
     def _note_limits(self, result: Callable[[], list[int]]) -> None:
         self.may_any_rank_split = bool(_Proposal(*result()).may_split)
 
-    def _choose(self, progress: Progress, coordinator: Coordinator) -> Plan:
+    def _choose(self, progress: Progress, coordinator: Coordinator) -> Plan | None:
+        """None asks all ranks to analyse the step, which is quicker at the same time than one after another."""
         policy = self._policy
         if progress.again is not None:
             return progress.again
@@ -167,6 +170,9 @@ class Planner:
             if coordinator.world_size > 1:  # another rank may split, and then need not wait for this one's analysis
                 self._recall_analysis(progress)
             return WHOLE
+        self._recall_analysis(progress)
+        if progress.analysis is None and coordinator.world_size > 1:
+            return None
         self._analysis(progress, coordinator)
         batch = progress.batch
         # The user's size is no proof that the whole batch fails, and only a failure excuses an inexact step.

@@ -66,7 +66,7 @@ def seconds_after_error(step, batch, module):
     reached = []
 
     def fail(_):
-        reached.append(time.perf_counter())
+        reached.append(time.perf_counter_ns())  # a float would be taken out again with the failed attempt's results
         if os.environ.get("RANK", "0") == "0":
             raise torch.OutOfMemoryError("Out of memory, injected into the backward pass.")
 
@@ -77,7 +77,8 @@ def seconds_after_error(step, batch, module):
     hook, recoveries = module.register_forward_hook(after_forward), step.stats.recoveries
     seconds_of(lambda: step(batch))
     assert step.stats.recoveries == recoveries + 1
-    return time.perf_counter() - reached[0] if reached else 0.0  # another rank may be stopped before it gets there
+    assert reached or os.environ.get("RANK", "0") != "0"  # another rank may be stopped before it gets there
+    return (time.perf_counter_ns() - reached[0]) / 1e9 if reached else 0.0
 
 
 def decorated(name, model, inner, seconds, pairs, width=256, device="cpu"):

@@ -477,3 +477,34 @@ def test_a_sharded_run_resumes_with_its_size_and_schedule(tmp_path):
     resumed.fit(module, loader(), ckpt_path=tmp_path / "epoch=0.ckpt")
     assert (callback.batch_size, callback.report) == (5, None)
     assert_identical(outcome(resumed)["weights"], outcome(whole)["weights"])
+
+
+class Annealer:
+    def __init__(self):
+        self.steps = 0
+
+    def __call__(self):
+        self.steps += 1
+        return min(self.steps / 10, 1)
+
+
+class Annealed(Module):
+    def __init__(self, temperature=2.0):
+        super().__init__()
+        self.save_hyperparameters()
+        self.annealer, self.encoder = Annealer(), nn.Sequential(nn.Linear(5, 5), nn.Tanh())
+
+    def training_step(self, batch, batch_idx):
+        self.hparams.temperature *= 0.9
+        scale = self.annealer() / self.hparams.temperature
+        return F.cross_entropy(self.scores(self.encoder(batch[0])) * scale, batch[1])
+
+
+def test_helper_objects_and_hyperparameters_move_once_for_each_batch():
+    plain, module = Annealed(), Annealed()
+    trainer_with().fit(plain, loader(12))
+    with inject_oom(module.encoder[0], above=4) as fault:
+        trainer_with(AutoBatch(keep_batch_size=True, exact=True)).fit(module, loader(12))
+    assert fault.fired
+    assert (module.annealer.steps, module.hparams.temperature) == (8, plain.hparams.temperature)
+    assert_within_rounding(weights(module), weights(plain))

@@ -9,7 +9,7 @@ from typing import Any
 from torch import Tensor
 
 from autobatch.data.micro_batches import Batch
-from autobatch.data.structure import Path, is_array, is_sequence, leaves, node_at, select_rows
+from autobatch.data.structure import Path, children, is_array, is_sequence, leaves, node_at, select_rows
 
 
 def differing_rows(batch: Batch) -> dict[Path, tuple[int, int] | None]:
@@ -29,7 +29,10 @@ def differing_rows(batch: Batch) -> dict[Path, tuple[int, int] | None]:
 def _values_of(batch: Batch, row: int) -> Iterator[tuple[Path, Any]]:
     for path, axis in batch.layout.axes.items() if batch.layout else ():
         if is_sequence(node := node_at(batch.inputs, path)):
-            yield from (each for each in leaves(node[row], path) if not isinstance(each[1], Tensor))
+            found = list(leaves(node[row], path))
+            yield from (each for each in found if not isinstance(each[1], Tensor))
+            if children(node[row]) is not None:  # another row may have entries that this one lacks
+                yield (*path, ...), [inner for inner, _ in found]
         elif is_array(node) and not isinstance(node, Tensor):
             yield path, select_rows(node, [row], axis)
 

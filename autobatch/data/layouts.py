@@ -49,6 +49,10 @@ class Layout:
         except (LookupError, TypeError, ValueError):
             return None
 
+    def is_rectangular(self, inputs: Any) -> bool:
+        """Whether all rows have the same shapes."""
+        return not self.ragged and all(is_array(node_at(inputs, path)) for path in self.axes)
+
     def items_by_row(self, inputs: Any, rows: int) -> dict[Path, list[int]]:
         return {path: each.of(inputs, rows, len(node_at(inputs, path))) or [] for path, each in self.ragged.items()}
 

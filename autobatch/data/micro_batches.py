@@ -17,6 +17,7 @@ from autobatch.data.structure import Path, is_sequence, leaves, node_at
 from autobatch.errors import InvalidArgumentError
 
 Split = Callable[[Any, int], Iterable[Any]]
+_PLAIN = (Tensor, str, int, float, list, type(None))
 
 
 @dataclass
@@ -73,8 +74,9 @@ class Batch:
     updates_made: tuple[int, ...] = ()
 
     def __post_init__(self) -> None:
-        found = leaves(self.data, skips_samples=True)
+        found = list(leaves(self.data, skips_samples=True))
         self.tensors = [(path, leaf) for path, leaf in found if isinstance(leaf, Tensor)]
+        self.objects = [(path, leaf) for path, leaf in found if not isinstance(leaf, _PLAIN)]
         self._counted: tuple[Layout, int | None] | None = None
 
     @property

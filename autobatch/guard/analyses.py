@@ -8,6 +8,7 @@ from dataclasses import dataclass
 from autobatch.data.differences import differing_rows
 from autobatch.data.layouts import structure_of
 from autobatch.data.micro_batches import Batch
+from autobatch.data.structure import name_of
 from autobatch.distributed.coordinator import Coordinator
 from autobatch.guard.saving import StateSaver
 from autobatch.memory.storages import storages_of
@@ -74,7 +75,7 @@ class Analyses:
                 retry_once(state.model.reset, release)
                 with coordinator.local_collectives(), uncompiled(), self._step.frugal():
                     analysis = analyse(self._step, batch.with_layout(None), state, first_row=self._count - 1)
-                self.uncopied = self.uncopied or _name_of_uncopied(state)
+                self.uncopied = self.uncopied or _name_of_uncopied(state, analysis)
             finally:
                 retry_once(lambda: state.restore(with_gradients=True, all_variables=True), release)
         self.unrestored = self.unrestored or state.variables.side_effect
@@ -98,7 +99,9 @@ class Analyses:
         return structure_of(batch.inputs), weights, tuple(map(has_backward_hooks, inventory.modules))
 
 
-def _name_of_uncopied(state: SavedState) -> str | None:
+def _name_of_uncopied(state: SavedState, analysis: Analysis) -> str | None:
+    if analysis.hidden_write is not None:
+        return name_of(analysis.hidden_write)
     for storage in state.unforeseen_writes()[:1]:
         weights = (each for each in state.parameters() if storage in storages_of([each]))
         return next(map(state.inventory.name_of, weights), f"a tensor of {storage.nbytes()} bytes")

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import logging
 from collections import deque
-from collections.abc import Callable
 from contextlib import closing, nullcontext, suppress
 from functools import partial
 from typing import Any, NamedTuple
@@ -12,11 +11,11 @@ from typing import Any, NamedTuple
 import torch
 
 from autobatch.data.micro_batches import Batch, Split, Splitter
-from autobatch.data.structure import name_of
 from autobatch.distributed.coordinator import is_lost_connection
 from autobatch.errors import AutobatchError, UpdateInterruptedError
 from autobatch.guard import messages
 from autobatch.guard.hooks import UnknownUpdates
+from autobatch.guard.inputs import WatchedInputs
 from autobatch.guard.planner import Order, Planner, Progress
 from autobatch.guard.policy import MicroBatchPolicy
 from autobatch.guard.ranks import Ranks, StartOver
@@ -34,7 +33,7 @@ from autobatch.strategies.errors import NotExact, is_from_recomputing
 from autobatch.strategies.joining import Joiner, Rule
 from autobatch.strategies.plan import WHOLE, applied
 from autobatch.strategies.recompute import Checkpoints, still_needed
-from autobatch.torch_internals import scaler_stages, version_of
+from autobatch.torch_internals import scaler_stages
 
 logger = logging.getLogger("autobatch")
 # What a step may raise only because a micro-batch lacks something that the batch has, such as any label to count.
@@ -85,7 +84,7 @@ class Guard:
     def _run(self, batch: Batch) -> Any:
         step, planner, limits = self.step, self._planner, self._policy.limits
         self._prepare(batch)
-        progress, changed_input = Progress(batch), _watch_inputs(batch)
+        progress, inputs = Progress(batch), WatchedInputs(batch)
         # A custom step's micro-batches are attempted one by one. Any other step's only part is the whole batch.
         pending, done, outputs = deque([batch]), [], []
         with self._ranks.around_attempts():
@@ -102,7 +101,7 @@ class Guard:
                 finish_agreeing()
                 if isinstance(outcome, Failure):
                     updates.raise_if_any(outcome.message)
-                    _raise_if_changed(changed_input(), outcome)
+                    inputs.raise_if_changed(outcome.message)
                     if outcome.error_type is StartOver:
                         self._start_over(batch, state)
                     else:
@@ -120,8 +119,8 @@ class Guard:
         if self._ranks.joinable:  # the gradients have only now been reduced
             step.prepare_update()
         step.update()
-        if self._is_first and (name := changed_input()):
-            logger.warning("The step changes %s in place, so it cannot be retried. Change a copy.", name)
+        if self._is_first:
+            inputs.warn_if_changed()
         self._record_success(progress, order, outputs[-1].contradiction)
         if len(done) == 1:
             return outputs[0].output
@@ -224,6 +223,7 @@ class Guard:
             planner.record_success(order)
             self._warnings.of_side_effects(planner.analyses.unrestored)
             self._warnings.of_uncopied(planner.analyses.uncopied)
+            self._warnings.of_rounding(progress, order, self._saver.inventory().parameters())
             policy.stats.inexact_steps += self._warnings.of_inexactness(progress, order, contradiction)
 
     def _give_up(self, error: BaseException, batch: Batch) -> None:
@@ -262,17 +262,3 @@ class Guard:
 
 def _min_rows(settings: GuardSettings, saver: StateSaver) -> int:
     return max(settings.min_micro_batch_size, 2 if saver.inventory().uses_batch_statistics() else 1)
-
-
-def _raise_if_changed(name: str | None, failure: Failure) -> None:
-    if name is not None:
-        raise AutobatchError(
-            f"The step ran out of memory after changing {name} in place, so the batch cannot be redone. Change a copy "
-            f"instead. The error was: {failure.message}"
-        )
-
-
-def _watch_inputs(batch: Batch) -> Callable[[], str | None]:
-    """A function that names an entry of the batch that has been changed in place since."""
-    versions = [(path, tensor, version_of(tensor)) for path, tensor in batch.tensors if not tensor.is_inference()]
-    return lambda: next((name_of(path) for path, tensor, version in versions if version_of(tensor) != version), None)

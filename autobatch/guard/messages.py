@@ -4,10 +4,13 @@ from __future__ import annotations
 
 import logging
 
+from torch import Tensor
+
 from autobatch.errors import NothingFitsError
 from autobatch.guard.planner import Order, Progress
 from autobatch.report import Report
 from autobatch.step.base import Step
+from autobatch.strategies.totals import has_room_for_totals, too_coarse_for
 
 logger = logging.getLogger("autobatch")
 _CURE = (
@@ -36,8 +39,20 @@ class Warnings:
         if name:
             self._warn_once(
                 "The step changes %s in place, and no copy of it is kept, so a retry makes the change again. That does "
-                "no harm to a clamp. Make any other change outside the step, or to a buffer of the model.",
+                "no harm to a clamp. Make any other change outside the step, to a copy, or to a buffer of the model.",
                 name,
+            )
+
+    def of_rounding(self, progress: Progress, order: Order, parameters: list[Tensor]) -> None:
+        """For a long sum of gradients that could not be kept in float32."""
+        chunks = len(progress.batch.sizes(order.plan.chunk_size)) if order.plan.chunk_size else 1
+        terms = max(chunks, order.micro_batches if self._step.is_atomic else 1)
+        rounded = too_coarse_for(terms, parameters) if self._step.is_training else []
+        if rounded and (terms == chunks or not has_room_for_totals(rounded)):
+            self._warn_once(
+                "Each gradient is now %s, whose rounding can put it off by several percent. Use a smaller batch, or "
+                "keep the weights in float32 and use torch.autocast.",
+                f"a sum of {terms} terms in {rounded[0].dtype}",
             )
 
     def of_inexactness(self, progress: Progress, order: Order, contradiction: str | None) -> bool:

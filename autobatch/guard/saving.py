@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import logging
-from collections.abc import Iterator
+from collections.abc import Hashable, Iterator
 from contextlib import AbstractContextManager, contextmanager, nullcontext
 
 from torch import Tensor, nn
@@ -13,17 +13,18 @@ from autobatch.errors import UnsupportedError
 from autobatch.memory.storages import is_leaf
 from autobatch.recovery.oom import is_oom
 from autobatch.state.inventory import Inventory, is_listed
+from autobatch.state.objects import SavedObjects
 from autobatch.state.reachable import objects_near
 from autobatch.state.saved import SavedState
 from autobatch.state.variables import SavedVariables
 from autobatch.step.autograd import leaves_behind
-from autobatch.step.base import Step
+from autobatch.step.base import Step, current_trial
 
 logger = logging.getLogger("autobatch")
 
 
 class StateSaver:
-    """Saves a step's state, and learns which frozen weights and large buffers the step changes."""
+    """Saves a step's state, and learns which frozen weights, large buffers and plain objects the step changes."""
 
     def __init__(self, step: Step) -> None:
         self._step = step
@@ -31,6 +32,8 @@ class StateSaver:
         self._listed_ids: list[int] = []
         self._watched_ids: set[int] = set()
         self._changing_ids: set[int] = set()
+        self._changing_kinds: set[Hashable] = set()
+        self._attempts, self._had_all_objects = 0, True
         self._is_new = self.on_device = True
         self._nearby: list[object] = []  # as `inventory` has just found them, for the save that follows
         self.modules_key: list[int] = []  # changes when the step comes to run other modules
@@ -60,7 +63,8 @@ class StateSaver:
             return SavedState(
                 self.inventory(),
                 others=others,
-                variables=SavedVariables(nearby, step.owner, has_peers=has_peers, schedules=schedules),
+                variables=SavedVariables(nearby, step.owner, with_counters=has_peers, schedules=schedules),
+                objects=objects,
                 changing=self._changing_ids,
                 on_device=on_device,
                 keeps_updates=not step.is_atomic,
@@ -69,7 +73,9 @@ class StateSaver:
             )
 
         step, nearby, self._nearby = self._step, self._nearby or objects_near(self._roots(batch), is_shallow=True), []
+        # A counter may decide whether a collective is issued, so it must stay the same on all ranks.
         has_peers = step.coordinator.world_size > 1
+        objects = self._save_objects(batch, nearby, is_complete=is_retry or not on_device)
         # Some optimizers count their updates in their groups, and those that a custom step has made stand.
         schedules = self.inventory().schedules() if step.is_atomic else []
         others = self._leaves_behind_inputs(batch)
@@ -80,6 +86,15 @@ class StateSaver:
             if not (on_device and self.on_device and is_oom(error)):
                 raise
         return save(False)
+
+    def _save_objects(self, batch: Batch, nearby: list[object], *, is_complete: bool) -> SavedObjects | None:
+        """Finding them all is slow, so healthy steps do it only in the first call, the second, the fourth and so on."""
+        is_due = self._is_new or (self._attempts + 1).bit_count() == 1
+        kinds = None if is_complete or (is_due and current_trial.get() is None) else self._changing_kinds
+        if kinds is not None and not kinds:
+            return None
+        roots, keeps_updates = self._roots(batch), not self._step.is_atomic
+        return SavedObjects(self.inventory(), roots, batch.data, near=nearby, kinds=kinds, keeps_updates=keeps_updates)
 
     def _leaves_behind_inputs(self, batch: Batch) -> list[Tensor]:
         if not (inputs := self._step.inputs_with_gradients(batch)):
@@ -94,10 +109,16 @@ class StateSaver:
 
     def watching(self, state: SavedState, *, is_retry: bool) -> AbstractContextManager[None]:
         """Note writes to what has no copy: operator by operator in a first call or a retry, and else afterwards."""
-        return self._watching(state, is_retry) if state.copy_on_write.tensors or self._is_new else nullcontext()
+        had_all_objects, self._had_all_objects = (
+            self._had_all_objects,
+            bool(state.objects and state.objects.is_complete),
+        )
+        self._attempts += 1
+        is_needed = state.copy_on_write.tensors or state.objects or self._is_new
+        return self._watching(state, is_retry, had_all_objects) if is_needed else nullcontext()
 
     @contextmanager
-    def _watching(self, state: SavedState, is_retry: bool) -> Iterator[None]:
+    def _watching(self, state: SavedState, is_retry: bool, had_all_objects: bool) -> Iterator[None]:
         uncopied = state.copy_on_write
         is_unknown = self._is_new and not self._watched_ids.issuperset(map(id, uncopied.tensors))
         try:
@@ -108,16 +129,28 @@ class StateSaver:
             raise
         finally:
             self._changing_ids.update(map(id, uncopied.lost() + (uncopied.copied() if is_unknown or is_retry else [])))
+            if state.objects is not None and state.objects.is_complete:
+                self._learn_kinds(state.objects, has_missed_some=is_retry and not had_all_objects)
         if is_unknown:
             self._watched_ids.update(map(id, uncopied.tensors))
         elif is_retry:  # the failed attempt was not watched, and may have made these writes through `.data` too
             self._warn(state, uncopied.copied())
         self._is_new = False
 
+    def _learn_kinds(self, objects: SavedObjects, *, has_missed_some: bool) -> None:
+        kinds = objects.changed_kinds()
+        if has_missed_some and not kinds <= self._changing_kinds and (names := objects.changes()):
+            _warn_of_missing_copy(names[-1])
+        self._changing_kinds |= kinds
+
     def _warn(self, state: SavedState, tensors: list[Tensor]) -> None:
         for tensor in tensors[:1]:
-            logger.warning(
-                "The step changes %s in place, as it had not done before, so there was no copy to put back after the "
-                "error. That change may be made twice for this batch. From now on it is copied before each step.",
-                state.inventory.name_of(tensor),
-            )
+            _warn_of_missing_copy(state.inventory.name_of(tensor))
+
+
+def _warn_of_missing_copy(name: str) -> None:
+    logger.warning(
+        "The step changes %s in place, as it had not done before, so there was no copy to put back after the error. "
+        "That change may be made twice for this batch. From now on it is copied before each step.",
+        name,
+    )

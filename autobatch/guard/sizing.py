@@ -17,6 +17,8 @@ from autobatch.search.descent import probe
 from autobatch.search.session import open_session
 from autobatch.search.stages import start_trials
 from autobatch.settings import SearchSettings
+from autobatch.state.inventory import Inventory
+from autobatch.state.objects import SavedObjects
 from autobatch.state.reachable import objects_near
 from autobatch.state.variables import SavedVariables
 from autobatch.step.base import Step
@@ -78,7 +80,8 @@ class Forecasts:
         settings = SearchSettings(min_batch_size=smallest, multiple_of=min(batch.splitter.multiple_of, smallest))
         roots = [*self._step.roots(), *batch.args, batch.kwargs, self._step.inputs_with_gradients(batch)]
         variables = SavedVariables(objects_near(roots, is_shallow=True), self._step.owner)
-        with open_session(step.model, roots, ALONE, variables=variables) as session:
+        objects = SavedObjects(Inventory(step.model, roots), roots, batch.data)
+        with open_session(step.model, roots, ALONE, variables=variables, objects=objects) as session:
             runner = start_trials(session, step, source, settings, batch.data)
             runner.remedy = lambda: applied(plan, self._step, batch, analysis, session.state)
             forecast = probe(runner, settings)

@@ -20,6 +20,7 @@ from autobatch.recovery.oom import Cause, cause_of
 from autobatch.search.progress import Display, display
 from autobatch.search.signals import HeldSignals
 from autobatch.state.inventory import Inventory
+from autobatch.state.objects import SavedObjects
 from autobatch.state.optimizers import parameters_of
 from autobatch.state.saved import SavedState
 from autobatch.state.variables import SavedVariables
@@ -54,8 +55,12 @@ def open_session(
     coordinator: Coordinator,
     progress: bool | None = False,
     variables: SavedVariables | None = None,
+    objects: SavedObjects | None = None,
 ) -> Iterator[Session]:
-    """Save all that can be reached from `roots`, and restore it at the end. An error here is raised on every rank."""
+    """Save all that can be reached from `roots`, and restore it at the end. An error here is raised on every rank.
+
+    Of plain objects, those that the modules hold are saved, unless `objects` are given.
+    """
     with ExitStack() as stack:
         stack.enter_context(_one_at_a_time)
         signals = stack.enter_context(HeldSignals())
@@ -64,7 +69,9 @@ def open_session(
         stack.enter_context(_raised_on_all_ranks(coordinator, model))
         shown = stack.enter_context(display(progress if coordinator.rank == 0 else False))
         model.initialize()
-        state = stack.enter_context(closing(SavedState(Inventory(model, roots), is_deep=True, variables=variables)))
+        inventory = Inventory(model, roots)
+        objects = objects or SavedObjects(inventory)
+        state = stack.enter_context(closing(SavedState(inventory, is_deep=True, variables=variables, objects=objects)))
         stack.enter_context(_restored(state))
         stack.enter_context(_adopting_optimizers(state))
         stack.enter_context(_raised_on_all_ranks(coordinator, model))  # again: peers must be stopped before the reset

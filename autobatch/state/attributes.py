@@ -11,22 +11,24 @@ from torch import Tensor
 from torch.nn.parameter import is_lazy
 
 from autobatch.memory.storages import PLAIN_TENSORS, dense_parts, is_leaf
+from autobatch.state.arrays import is_ndarray
 from autobatch.state.detaching import detached_copies, has_graph
 from autobatch.state.reachable import MOST_ITEMS, objects_near
 
-_CONTAINERS = frozenset({dict, OrderedDict, defaultdict, Counter, list, deque, set})
+CONTAINERS = frozenset({dict, OrderedDict, defaultdict, Counter, list, deque, set})
 _SCALARS = frozenset({int, float, bool, str, type(None)})
 
 
 class SavedAttributes:
     """Shallow copies of plain containers, at any depth. They are restored in place, so that aliases stay aliases.
 
-    `tensors` lists those that were met, whose contents the caller backs up. Unless `is_deep`, a long list or
-    dictionary is taken only to grow, and only its length is saved.
+    `tensors` and `arrays` list those that were met, whose contents the caller backs up. Unless `is_deep`, a long list
+    or dictionary is taken only to grow, and only its length is saved.
     """
 
     def __init__(self, *, is_deep: bool) -> None:
         self.tensors: list[Tensor] = []
+        self.arrays: list[Any] = []
         self._is_deep = is_deep
         self._seen: dict[int, object] = {}
         self._attributes: list[tuple[object, str, object]] = []
@@ -65,7 +67,7 @@ class SavedAttributes:
     def add_containers_of(self, earlier: SavedAttributes) -> None:
         """Save all that restoring `earlier` would take out of a container, however long that is."""
         grown = [each for each, length in earlier._lengths if len(each) > length]
-        changed = [each for each, saved in earlier._containers if type(each) in _CONTAINERS and _differ(each, saved)]
+        changed = [each for each, saved in earlier._containers if type(each) in CONTAINERS and _differ(each, saved)]
         self._containers += [(each, each.copy()) for each in (*grown, *changed)]
         self.add(earlier.met())
 
@@ -73,7 +75,8 @@ class SavedAttributes:
         for value in values:
             if (kind := type(value)) in _SCALARS or id(value) in self._seen:
                 continue
-            if not (is_tensor := isinstance(value, Tensor)) and kind not in _CONTAINERS and kind is not tuple:
+            if not (is_tensor := isinstance(value, Tensor)) and kind not in CONTAINERS and kind is not tuple:
+                self.arrays += [value] if is_ndarray(value) else []
                 continue
             self._seen[id(value)] = value
             if is_tensor:
@@ -149,7 +152,7 @@ def is_other_data(tensor: Tensor, data: Tensor) -> bool:
 
 
 def _differ(container: Any, saved: Any) -> bool:
-    if type(container) in _CONTAINERS and not (container or saved):  # as most of a module's tables of hooks are
+    if type(container) in CONTAINERS and not (container or saved):  # as most of a module's tables of hooks are
         return False
     now, before = _contents(container), _contents(saved)
     return len(now) != len(before) or not all(map(operator.is_, now, before))

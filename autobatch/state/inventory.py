@@ -92,6 +92,12 @@ def own_attributes_of(module: nn.Module) -> dict[str, Any]:
 
 
 @lru_cache(maxsize=1024)
+def is_metric(kind: type) -> bool:
+    """Whether a module's class is from torchmetrics, whose totals add micro-batches up by themselves."""
+    return any(base.__module__.startswith("torchmetrics.") for base in kind.__mro__)
+
+
+@lru_cache(maxsize=1024)
 def is_listed(kind: type) -> bool:
     """Whether an inventory made without an object of this class would miss something."""
     return issubclass(kind, _LISTED) or is_generator(kind)

@@ -11,6 +11,7 @@ from torch.nn.parameter import is_lazy
 
 from autobatch.distributed.model import is_wrapper_module
 from autobatch.memory.storages import is_leaf, storages_of
+from autobatch.state.arrays import SavedArrays, has_own_memory
 from autobatch.state.attributes import SavedAttributes
 from autobatch.state.backup import Backup
 from autobatch.state.inventory import own_attributes_of
@@ -58,6 +59,8 @@ class ModuleState:
             each for each in whole if each.numel() <= (_TOTAL_ELEMENTS if each.requires_grad else SMALL_ELEMENTS)
         )
         self._backup.add(each for each in (*whole, *weights) if id(each) in changing)
+        small = (each for each in attributes.arrays if each.size <= SMALL_ELEMENTS and has_own_memory(each))
+        self._arrays = SavedArrays(small)
         self._versions = [(ref(each), version_of(each)) for each in held if not (is_lazy(each) or each.is_inference())]
 
     def _written(self) -> list[Tensor]:
@@ -83,6 +86,7 @@ class ModuleState:
         self.attributes.restore()
         self._requires_grad.restore()
         self._backup.restore()
+        self._arrays.restore()
 
     @contextmanager
     def revisited(self) -> Iterator[None]:
@@ -91,6 +95,7 @@ class ModuleState:
         # What the modules have handed on since, such as a running total, is written to as well.
         present.attributes.add_containers_of(self.attributes)
         present._backup.add_storages(self._backup.storages())
+        present._arrays = SavedArrays(self._arrays.arrays)
         try:
             self.restore()
             yield

@@ -26,7 +26,7 @@ def named_by(modules: Sequence[nn.Module]) -> list[object]:
 
     Only functions and containers are followed, so a trainer that is named does not bring in all that it holds.
     """
-    level: list[Any] = [method for kind in set[Any](map(type, modules)) for method in _methods(kind, "forward")]
+    level: list[Any] = [method for kind in set[Any](map(type, modules)) for method in methods_of(kind, "forward")]
     for module in modules:
         level += *forward_hooks_of(module), *own_attributes_of(module).values()
     seen, found = {id(module): module for module in modules}, list[object]()
@@ -46,7 +46,11 @@ def _parts(thing: Any) -> tuple[Iterable[object], Iterable[object]]:
     """What of it can change, and what to look at next."""
     kind: Any = type(thing)
     if kind is types.MethodType:
-        return (), (thing.__self__, thing.__func__, *_methods(thing.__self__.__class__, getattr(thing, "__name__", "")))
+        return (), (
+            thing.__self__,
+            thing.__func__,
+            *methods_of(thing.__self__.__class__, getattr(thing, "__name__", "")),
+        )
     if kind is functools.partial:
         return (), (thing.func, *thing.args, *thing.keywords.values())
     if kind is types.FunctionType:
@@ -60,11 +64,11 @@ def _parts(thing: Any) -> tuple[Iterable[object], Iterable[object]]:
     if issubclass(kind, type) or (is_infrastructure(kind.__module__) and kind is not types.SimpleNamespace):
         return (), ()
     generators = [each for each in getattr(thing, "__dict__", {}).values() if is_generator(type(each))]
-    return [thing, *generators], _methods(kind, "__call__")
+    return [thing, *generators], methods_of(kind, "__call__")
 
 
 @functools.lru_cache(maxsize=1024)
-def _methods(kind: Any, first: str) -> list[types.FunctionType]:
+def methods_of(kind: Any, first: str) -> list[types.FunctionType]:
     """One method of a class, and those that it names, at any depth."""
     names, methods = [first], list[Any]()
     for name in names:

@@ -41,14 +41,16 @@ def objects_near(roots: Iterable[object], *, is_shallow: bool = False) -> list[o
                     continue
                 level += thing.children() if isinstance(thing, nn.Module) else ()
             if isinstance(thing, types.MethodType):
-                level += thing.__self__, thing.__func__
+                level += referents_of(thing)
             elif not isinstance(thing, Tensor):
-                following += _referents(thing)
+                following += referents_of(thing)
         level = following
     return list(seen.values())
 
 
-def _referents(thing: Any) -> Iterable[object]:
+def referents_of(thing: Any) -> Iterable[object]:
+    if isinstance(thing, types.MethodType):
+        return thing.__self__, thing.__func__
     if isinstance(thing, functools.partial):
         return thing.func, *thing.args, *thing.keywords.values()
     if isinstance(thing, types.FunctionType):
@@ -57,13 +59,29 @@ def _referents(thing: Any) -> Iterable[object]:
         return islice(dict.values(thing), MOST_ITEMS)
     if type(thing) in (list, set, deque) or isinstance(thing, tuple):
         return islice(thing, MOST_ITEMS)
+    values = list(slots_of(thing).values())
     with suppress(AttributeError, TypeError):
-        return [value for value in object.__getattribute__(thing, "__dict__").values() if not _is_empty(value)]
-    return ()
+        table = object.__getattribute__(thing, "__dict__")
+        values += table.values()
+    # A module has a dozen empty tables of hooks.
+    return [each for each in values if not _is_empty(each)] if isinstance(thing, nn.Module) else values
 
 
 def _is_empty(value: object) -> bool:
     return isinstance(value, dict | set) and not value
+
+
+def slots_of(thing: object) -> dict[str, object]:
+    """The attributes that a class with `__slots__` keeps outside `__dict__`."""
+    return {name: getattr(thing, name) for name in _slot_names(type(thing)) if hasattr(thing, name)}  # type: ignore[arg-type]
+
+
+@functools.lru_cache(maxsize=1024)
+def _slot_names(kind: type) -> list[str]:
+    tables = [
+        vars(base) for base in kind.__mro__ if "__slots__" in vars(base) and not is_infrastructure(base.__module__)
+    ]
+    return [name for table in tables for name, value in table.items() if type(value) is types.MemberDescriptorType]
 
 
 def variables_of(function: types.FunctionType) -> dict[str, object]:

@@ -20,6 +20,7 @@ from autobatch.state.copy_on_write import CopyOnWrite
 from autobatch.state.gradients import EarlierGradients
 from autobatch.state.hooks import remove_module_hooks_since, retire_tensor_hooks_since
 from autobatch.state.inventory import Inventory
+from autobatch.state.objects import SavedObjects
 from autobatch.state.optimizers import parameters_of
 from autobatch.state.requires_grad import SavedRequiresGrad
 from autobatch.state.variables import SavedVariables
@@ -38,6 +39,7 @@ class SavedState:
     Args:
         others: Tensors outside the inventory that the step may change, or give a gradient.
         variables: What the step's function holds outside any module.
+        objects: What lies deeper than that, or than the modules' own attributes.
         on_device: Keep the copies beside their tensors, which is faster but may run out of memory.
         keeps_updates: The step runs its optimizers itself, and what they do to their parameters stands.
         copies_gradients: False if the step runs no backward pass.
@@ -51,6 +53,7 @@ class SavedState:
         is_deep: bool = False,
         others: Iterable[Tensor] = (),
         variables: SavedVariables | None = None,
+        objects: SavedObjects | None = None,
         changing: Collection[int] = (),
         on_device: bool = False,
         keeps_updates: bool = True,
@@ -58,7 +61,7 @@ class SavedState:
         suspects_garbage: bool = False,
     ) -> None:
         self.inventory, self.model, self.changing = inventory, inventory.model, changing
-        self.variables = variables or SavedVariables([])
+        self.variables, self.objects = variables or SavedVariables([]), objects
         self.restore_generators = inventory.generators.save()
         self._are_gradients_freed = False
         self._collections = None if is_deep or suspects_garbage else _collections_of_older_objects()
@@ -83,6 +86,7 @@ class SavedState:
         inventory, attributes = self.inventory, self._attributes
         attributes.add_tables(inventory.attribute_tables + inventory.buffer_tables + inventory.own_submodule_tables)
         attributes.add([table.get(name) for table, name in inventory.slots])
+        attributes.add(self.objects.tensors if self.objects else ())
         attributes.add(chain.from_iterable([table.values() for table in filter(None, inventory.buffer_tables)]))
         attributes.add([scaler_stages(scaler) for scaler in inventory.scalers if scaler.is_enabled()])
         for owner in (*inventory.lazy_modules, *self._helpers()):
@@ -125,7 +129,7 @@ class SavedState:
             attributes.add_attribute(module, "training")
             attributes.add(module.buffers(recurse=False))
         self._parameters += parameters_of(inventory.optimizers)
-        attributes.add(self._parameters)
+        attributes.add(self._parameters + (self.objects.tensors if self.objects else []))
         frozen = {id(each): each for each in attributes.tensors if not each.requires_grad and id(each) not in updated}
         frozen = {key: each for key, each in frozen.items() if not is_lazy(each) and each.numel() > SMALL_ELEMENTS}
         frozen = frozen if bytes_of(frozen.values()) > _SMALL_TOTAL_BYTES else {}
@@ -161,6 +165,11 @@ class SavedState:
         return [
             each for each in self.copy_on_write.backup.storages() if each not in watched and each not in self._backup
         ]
+
+    def changed_results(self) -> list[str]:
+        """Names for the tensors, arrays and floats that have changed outside the modules' own attributes."""
+        names = [name for name, is_result in self.variables.changes() if is_result]
+        return names + (self.objects.changes() if self.objects else [])
 
     def generation_to_collect(self) -> int:
         """A full garbage collection is slow, and needless while all that was made since the save is still young."""
@@ -200,6 +209,8 @@ class SavedState:
         self._requires_grad.restore()
         for wrapper in self.model.wrappers:
             wrapper.helpers_restored()
+        if self.objects is not None:
+            self.objects.restore()
         self.variables.restore(only_results=not (all_variables or had_hooks))  # a flag may say that they are there
         self.copy_on_write.backup.restore()
         self._backup.restore()

@@ -14,9 +14,9 @@ from autobatch.data.structure import leaves, map_leaves, tensor_like
 from autobatch.state.saved import SavedState
 from autobatch.step.base import Step
 from autobatch.strategies.analysis.analyse import Analysis
-from autobatch.strategies.frozen import FrozenWeights
 from autobatch.strategies.joining import Joiner, Rule
 from autobatch.strategies.observer import Observer
+from autobatch.strategies.same_state import FrozenWeights, SameNumbers, SameResults
 from autobatch.strategies.shares import Shares, count_first
 
 
@@ -54,7 +54,9 @@ def accumulate(
     counted = count_first(step, micro_batches, analysis.loss, state) if counts_first else None
     shares = Shares(step, micro_batches, analysis.loss, state, counted, is_checked=is_checked)
     repeats, frozen = _Repeats(analysis, state), FrozenWeights(state.parameters() if is_checked else ())
+    unchanged = (SameNumbers(state.inventory.own_modules), SameResults(state)) if is_checked else ()
     for index, batch in enumerate(micro_batches):
+        shares.totals.before_micro_batch(index)
         earlier = repeats.earlier_like(batch, index)
         is_synced = batch is micro_batches[-1] or not step.is_training
         with step.grad_mode(), nullcontext() if is_synced else step.model.deferred_sync():
@@ -62,6 +64,8 @@ def accumulate(
                 output, loss = step.forward_and_loss(inputs.of(batch) if has_graph else batch)
             outputs.append(output)
             frozen.check(loss)
+            for each in unchanged:
+                each.check()
             share = shares.next(observer.readings, loss, inputs.leaves())
             step.backward_share(loss, share)
             del loss

@@ -19,9 +19,9 @@ from autobatch.patching import as_method, patched
 from autobatch.strategies.analysis.chunkable import Chunking, Signature, signature_of
 from autobatch.strategies.analysis.sites import current_site
 from autobatch.strategies.errors import NotExact
-from autobatch.strategies.frozen import FrozenWeights
 from autobatch.strategies.observer import Observer
 from autobatch.strategies.recompute import Recompute
+from autobatch.strategies.same_state import FrozenWeights, SameNumbers
 
 
 @contextmanager
@@ -49,12 +49,13 @@ def chunked(
         split = once_for_each_array(partial(_split, sizes))
         parts = {path: split(given[path], axis) for path, axis in chunking.inputs.items()}
         observer, inner = Observer(chunking.expected, has_wrappers=False), list(module.modules())
-        frozen = FrozenWeights(module.parameters())
+        frozen, numbers = FrozenWeights(module.parameters()), SameNumbers(inner)
         for index in range(len(sizes)):
             own_args, own_kwargs = map_with_paths(partial(_chunk_of, parts, index), (args, kwargs))
             with observer.watching(current_site()):
                 outputs.append(recompute(partial(inside, forward), inner, own_args, own_kwargs))
             frozen.check(outputs[-1])
+            numbers.check()
         return _joined(outputs, chunking)
 
     with ExitStack() as stack:

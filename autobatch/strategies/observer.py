@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections import Counter
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import dataclass
 from typing import Any
@@ -35,6 +35,7 @@ class Expected:
     places: frozenset[Place]
     first_time_only: frozenset[Place]
     varying: frozenset[Key]
+    axes: Mapping[tuple[Site, str], set[object]]  # those along which each line's operators worked
     skips_compiled_code: bool = False
     is_blind_to_values: bool = False  # no value of the batch reached Python, not even as a shape
     without_denominators: tuple[nn.Module, ...] = ()
@@ -46,6 +47,18 @@ def places_of(ops: Iterable[Op], *, skips_compiled_code: bool = False, caller: S
     return frozenset(
         (None if op.key[0] == caller else op.key[0], operators.mode_of(op.name, op.arguments)) for op in kept
     )
+
+
+def axes_of(ops: Iterable[Op]) -> dict[tuple[Site, str], set[object]]:
+    axes: dict[tuple[Site, str], set[object]] = {}
+    for op in ops:
+        axes.setdefault(op.key[:2], set()).add(_axes_in(op.arguments))
+    return axes
+
+
+def _axes_in(arguments: Mapping[str, Any]) -> object:
+    axes = arguments.get("dim", arguments.get("dims"))
+    return tuple(axes) if isinstance(axes, list) else axes
 
 
 class Observer:
@@ -72,6 +85,7 @@ class Observer:
             self._divides_by_a_length |= denominator.is_from_python
             self._reads_values |= not denominator.is_by_rows
         self._first_path: list[Any] | None = None
+        self._other_axis: str | None = None
         self._counts: dict[int, list[int]] = {}  # for each watched pass, how often it called the wanted operators
 
     @contextmanager
@@ -135,6 +149,8 @@ class Observer:
         place: Place = site, operators.mode_of(name, arguments)
         if place in expected.first_time_only or (expected.skips_compiled_code and is_in_compiled_code()):
             return result
+        if (axes := _axes_in(arguments)) not in expected.axes.get(key[:2], (axes,)):
+            self._other_axis = self._other_axis or f"`{name}` at {site} works along another axis than before"
         place = None if site == self._caller else site, place[1]
         if not self._path or self._path[-1][0] != place:
             self._path.append((place, []))
@@ -152,6 +168,8 @@ class Observer:
     def _check(self, expected: Expected) -> None:
         if differing := {place for place, _ in self._path} ^ expected.places:
             raise StaleAnalysis(f"the code at {min(str(site) for site, _ in differing)} runs only for some data")
+        if self._other_axis:
+            raise StaleAnalysis(self._other_axis)
         if self._has_selected_nothing and self._divides_by_a_length:
             raise NotExact("a micro-batch selects nothing, and the count that it divides by may have been clamped")
         self._first_path = self._path if self._may_loop else self._first_path or self._path

@@ -21,6 +21,7 @@ from autobatch.strategies.analysis.values import Reading
 from autobatch.strategies.errors import NeedsCountsFirst, NotExact
 from autobatch.strategies.joining import Joiner, Rule, are_close, whole_divisor
 from autobatch.strategies.observer import Observer
+from autobatch.strategies.totals import GradientTotals
 
 Readings = Sequence[Mapping[Reading, float]]
 
@@ -33,6 +34,8 @@ def count_first(step: Step, micro_batches: list[Batch], rule: Rule, state: Saved
             with observer.watching():
                 step.forward(batch)
     modules.restore()
+    if state.objects is not None:
+        state.objects.restore()
     state.variables.restore(only_results=False)
     state.restore_generators()
     torch.clear_autocast_cache()  # these casts have no gradient
@@ -57,6 +60,7 @@ class Shares:
         self._is_users, self._has_counted, self._is_checked = step.has_weight, counted is not None, is_checked
         self.used: list[float] = []
         self.contradiction: str | None = None  # how the analysis differs from the user's weights, if it does
+        self.totals = GradientTotals(state.parameters() if step.is_training else (), len(micro_batches))
         self._estimate = 0.0
         self._leaves: dict[int, Tensor] = {}
         self._denominator = min(rule.denominators, key=lambda each: each.is_by_rows, default=None)
@@ -104,6 +108,7 @@ class Shares:
         if not self._estimate or index == len(self._rows) - 1 or not 0.5 < estimate / self._estimate < 2:
             factor, self._estimate = self._estimate / estimate, estimate
             if any(self.used) and not math.isclose(factor, 1, rel_tol=1e-9):
+                self.totals.put_back()
                 self._state.rescale_gradients(self._leaves.values(), factor)
                 self.used = [share * factor for share in self.used]
         return readings[-1][denominator.divisor] / self._estimate

@@ -1,5 +1,6 @@
 """The strategies on several ranks, of which one alone is short of memory."""
 
+from datetime import timedelta
 from types import SimpleNamespace
 
 import pytest
@@ -8,7 +9,7 @@ import torch.distributed as dist
 from torch.nn import functional as F
 
 import autobatch
-from tests.checks import assert_within_rounding, weights
+from tests.checks import assert_within_rounding, gradients, weights
 from tests.distributed.test_guard import everyones, on_rank
 from tests.distributed.wrapping import WRAPPERS, batch_for, build, slow_but_for_plain
 from tests.rigs import referee
@@ -109,3 +110,39 @@ def test_weights_that_were_frozen_at_the_error_train_again(name):
     actual, step = trained(name, frozen_for_a_while, lambda net: on_rank(0, net.units[1].up, above=4))
     assert everyones((step.strategy, step.stats.recoveries > 0)) == [("accumulate", True)] * 2
     assert_within_rounding(actual, trained(name, frozen_for_a_while)[0])
+
+
+@pytest.mark.ranks(2)
+@pytest.mark.parametrize("name", WRAPPERS)
+def test_the_ranks_analyse_at_the_same_time(name):
+    store, rank, met = dist.distributed_c10d._get_default_store(), dist.get_rank(), []
+
+    def meeting(model, batch):
+        if len(batch) == 2 and not met:  # the analysis's first run
+            store.set(f"analysing/{name}/{rank}", "")
+            store.wait([f"analysing/{name}/{1 - rank}"], timedelta(seconds=10))
+            met.append(True)
+        return masked(model, batch)
+
+    actual, step = trained(name, meeting, lambda net: on_rank(0, net.units[1].up, above=4))
+    assert everyones(step.strategy) == ["accumulate"] * 2
+    assert store.check([f"analysing/{name}/{each}" for each in range(2)])
+    assert_within_rounding(actual, trained(name, masked)[0])
+
+
+@pytest.mark.slow
+@pytest.mark.ranks(2)
+@pytest.mark.parametrize("name", [*WRAPPERS, "ddp-static", "ddp-bucket-view", "fsdp1-orig", "fsdp1-no-shard"])
+def test_hundreds_of_micro_batches_add_up_in_bfloat16(name):
+    def gradient(micro_batch_size):
+        torch.set_default_dtype(torch.bfloat16)
+        try:
+            model, _, _ = build(name)
+        finally:
+            torch.set_default_dtype(torch.float32)
+        step = autobatch.train_step(model, micro_batch_size=micro_batch_size)(lambda x: model(x).float().mean())
+        step((batch_for(0, 400 - dist.get_rank()) / 10 + 1).bfloat16())
+        assert step.strategy == ("accumulate" if micro_batch_size else "whole")
+        return [each.float() for each in gradients(model) if each is not None]
+
+    assert_within_rounding(gradient(1), gradient(None), 0.04)

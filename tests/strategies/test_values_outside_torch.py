@@ -73,6 +73,16 @@ def test_a_statistic_of_the_batch_is_not_taken_for_each_micro_batch(name):
     assert run(MEETING[name], [sparse_batch()])[0][0] == "chunk"
 
 
+def test_a_list_that_is_empty_in_the_first_row_is_compared_too():
+    def weights_of(batch):
+        return torch.tensor([(1 + len(each)) / (1 + max(map(len, batch["tags"]))) for each in batch["tags"]])
+
+    batch = batch_of(rows=ROWS)
+    tags = [["rare"] * (row in (9, 10)) for row in range(ROWS)]
+    boxes = [torch.zeros(10 * row + 10) for row in range(ROWS)]  # so that the costliest row is not a tagged one
+    assert run(weights_of, [{"x": batch["x"], "y": batch["y"], "tags": tags, "boxes": boxes}])[0][0] == "chunk"
+
+
 @pytest.mark.parametrize("name", MEETING)
 def test_nor_if_the_rows_differ_only_in_a_later_batch(name):
     assert run(MEETING[name], [sparse_batch((), ()), sparse_batch()])[1][0] == "chunk"

@@ -30,8 +30,9 @@ from autobatch.strategies.analysis.outputs import OutputReader
 from autobatch.strategies.analysis.pair import Sizes
 from autobatch.strategies.analysis.runs import Run, Runner
 from autobatch.strategies.analysis.values import Denominator, Kind, Reading, Reason
+from autobatch.strategies.analysis.writers import modules_that_write
 from autobatch.strategies.joining import Rule
-from autobatch.strategies.observer import Expected, places_of
+from autobatch.strategies.observer import Expected, axes_of, places_of
 from autobatch.strategies.unwatched import modules_without
 from autobatch.torch_internals import gradient_hooks_of
 
@@ -56,6 +57,7 @@ class Analysis:
     is_out_of_memory: bool = False
     changes_state: bool = False
     ignores_padding: bool = False
+    hidden_write: Path | None = None
     operators: int = 0
     # Values outside torch that were the same in all rows, and so showed nothing.
     unvaried: frozenset[Path] = frozenset()
@@ -137,6 +139,7 @@ def _analyse_layout(step: Step, batch: Batch, state: SavedState, first_row: int)
         for module, found in run.changes.items()
         if run is not first or any(r for _, r in found)
     ]
+    stateful += map(id, modules_that_write(runner, batch.copies_of(row, sizes.small), state, is_fake=is_fake))
     chunkable = cache(lambda: find_chunkable(traces[0], traces[1], traces[2], sizes, stateful))
     traces = [run.trace for run in runs]
     if not (small.is_finished and large.is_finished):
@@ -149,7 +152,7 @@ def _analyse_layout(step: Step, batch: Batch, state: SavedState, first_row: int)
     for position in large.trace.seeded(first.trace)[:1]:
         site = large.trace.ops[position].key[0]
         reader.reasons.append(Reason(f"it seeds the generator at {site}, so each micro-batch would get the same noise"))
-    analysis.chunkable, analysis.has_finished = chunkable, True
+    analysis.chunkable, analysis.has_finished, analysis.hidden_write = chunkable, True, large.hidden_write
     analysis.bytes_outside_chunks = lambda rows: bytes_outside(chunkable(), traces[1], traces[2], sizes, rows)
     changes = _state_reasons(step, runs, state)
     doubts, analysis.operators = [*changes, *reader.reasons], len(large.trace.ops)
@@ -257,9 +260,8 @@ def _read(small: Run, large: Run, batch: Batch, sizes: Sizes) -> tuple[Analysis,
     skips = bool(hidden) and not analysis.runs_eagerly
     is_blind = all(op.key[0].is_harmless or (op.outputs and op.name not in operators.SHAPED_BY_VALUES) for op in ops)
     unwatched = modules_without(large.trace, explained | {each.divisor.key for each in denominators})
-    analysis.expected = Expected(
-        places_of(ops, skips_compiled_code=skips), frozenset(), flow.varying(), skips, is_blind, tuple(unwatched)
-    )
+    places = places_of(ops, skips_compiled_code=skips)
+    analysis.expected = Expected(places, frozenset(), flow.varying(), axes_of(ops), skips, is_blind, tuple(unwatched))
     # A single row would lose its row axis, or have no variance.
     analysis.min_rows = 1 + any(
         (op.name == "squeeze" and "dim" not in op.arguments)
@@ -317,7 +319,7 @@ def _state_reasons(step: Step, runs: list[Run], state: SavedState) -> list[Reaso
     names = [
         name for run in runs for found in run.changes.values() for name, rows in found if rows or run is not runs[0]
     ]
-    names += [name for name, is_result in state.variables.changes() if is_result]
+    names += state.changed_results()
     reasons = [Reason(f"it changes {name}, which must happen once for each batch") for name in names]
     for run in runs:
         if (site := run.trace.gradient_use) is not None and step.is_atomic:
@@ -342,7 +344,9 @@ def _rows_to_compare(batch: Batch, size: int, row: int, count: int) -> list[Batc
     if batch.splitter.split is not None:
         return batch.split(2 * size)[:count]
     measured = batch.complete_rows()[:: batch.rows // _MOST_ROWS_MEASURED + 1]
-    order = sorted(measured, key=lambda each: (cost_of(extents_of(batch.take([each]).data)), each != row))
+    order = sorted(measured, key=lambda each: each != row)
+    if batch.layout and not batch.layout.is_rectangular(batch.inputs):
+        order.sort(key=lambda each: cost_of(extents_of(batch.take([each]).data)))
     return [
         batch.take([order[index % len(order)]] * size + [order[-1 - index % len(order)]] * size)
         for index in range(count)

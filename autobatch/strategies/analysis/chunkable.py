@@ -17,7 +17,7 @@ from autobatch.strategies.analysis.dataflow import Dataflow
 from autobatch.strategies.analysis.pair import Sizes
 from autobatch.strategies.analysis.trace import ModuleCall, Ref, Trace
 from autobatch.strategies.analysis.values import Kind
-from autobatch.strategies.observer import Expected, places_of
+from autobatch.strategies.observer import Expected, axes_of, places_of
 from autobatch.torch_internals import gradient_hooks_of
 
 # The paths and dimensions of a call's arguments, by which one way of calling a module is told from another.
@@ -128,7 +128,8 @@ def _chunking(
     has_written = any(large.start <= position < large.stop for position in flow.large.state_writes)
     if has_escaped or has_written or large.has_changed_inputs or not outputs:
         return None
-    return Chunking(inputs, outputs, Expected(places_of(ops, caller=large.caller), first_time_only, flow.varying()))
+    places, axes = places_of(ops, caller=large.caller), axes_of(op for op in ops if op.key[0] != large.caller)
+    return Chunking(inputs, outputs, Expected(places, first_time_only, flow.varying(), axes))
 
 
 def _row_axes(small: dict[Path, Any], large: dict[Path, Any], flow: Dataflow) -> dict[Path, int] | None:

@@ -27,6 +27,8 @@ from autobatch.data.structure import (
 from autobatch.memory.storages import clear_gradients
 from autobatch.recovery.failure import Failure, clear_frames
 from autobatch.recovery.oom import Cause, cause_of, may_be_oom
+from autobatch.state.attributes import is_other_data
+from autobatch.state.inventory import is_metric
 from autobatch.state.modes import save_modes
 from autobatch.state.modules import ModuleState
 from autobatch.state.saved import SavedState
@@ -34,7 +36,7 @@ from autobatch.step.autograd import on_backward
 from autobatch.step.base import Step, TrialRun, current_trial
 from autobatch.strategies.analysis.backward import has_custom_function, reentrant_checkpoints_inlined
 from autobatch.strategies.analysis.trace import Ref, Trace, TraceStopped
-from autobatch.torch_internals import base_of, is_fake
+from autobatch.torch_internals import base_of, is_fake, version_of
 
 _SAMPLED_ELEMENTS = 64
 
@@ -53,6 +55,7 @@ class Run:
     loss: Tensor | None = None
     loss_ref: Ref | None = None
     has_custom_backward: bool = False
+    hidden_write: Path | None = None  # an entry of the batch that it changed through `.data` or NumPy
     gradients: Tensor | None = None  # a row of a few elements for each
     changes: dict[nn.Module, list[tuple[str, bool]]] = field(default_factory=dict)  # names, and if they held rows
 
@@ -89,7 +92,9 @@ class Runner:
             if draws_first:
                 state.inventory.generators.advance_torch()
             with self._setting(keeps_activations=self._keeps_activations or backward_scale is not None):
-                self._forward(run, private_copy(batch), backward_scale, watch or nullcontext)
+                own = private_copy(batch)
+                with _noting_hidden_writes(run, batch, own):
+                    self._forward(run, own, backward_scale, watch or nullcontext)
         except TraceStopped:
             pass
         except _SavedTensorNeeded:
@@ -172,6 +177,29 @@ def private_copy(batch: Batch) -> Batch:
     return replace(batch, data=data, args=args, kwargs=kwargs)
 
 
+@contextmanager
+def _noting_hidden_writes(run: Run, batch: Batch, own: Batch) -> Iterator[None]:
+    """The guard reads the version counters of the batch's tensors, which such a write does not move."""
+    before = [
+        (path, original, tensor, tensor.data, version_of(tensor))
+        for (path, original), (_, tensor) in zip(batch.tensors, own.tensors, strict=True)
+        if type(tensor) is Tensor and tensor.layout == torch.strided and not (tensor.is_nested or tensor.is_inference())
+    ]
+    yield
+    for path, original, tensor, data, version in before:
+        if version_of(tensor) == version and (
+            is_other_data(tensor, data)
+            or run.trace.has_written(data)
+            # Only memory that NumPy has seen needs comparing, and torch marks that as not resizable.
+            or (
+                data.is_cpu
+                and not data.untyped_storage().resizable()
+                and not ((data == original) | original.isnan()).all()
+            )
+        ):
+            run.hidden_write = path
+
+
 def _described(leaf: Any, trace: Trace) -> Any:
     if isinstance(leaf, Tensor):
         return trace.ref_of(leaf)
@@ -194,8 +222,8 @@ def _sample(parameter: Tensor) -> Tensor:
 
 def _changes(module: nn.Module, saved: ModuleState, trace: Trace) -> Iterator[tuple[str, bool]]:
     """The attributes that now hold something else. A weight worked out anew, or an equal table, is no change."""
-    if any(base.__module__.startswith("torchmetrics.") for base in type(module).__mro__):
-        return  # it adds micro-batches up by itself
+    if is_metric(type(module)):  # type: ignore[arg-type]
+        return
     for name, old, new in saved.attributes.changes():
         tensors = [leaf for _, leaf in leaves(new) if isinstance(leaf, Tensor)]
         holds_rows = any(map(trace.depends_on_batch, tensors))

@@ -124,6 +124,9 @@ class Trace:
     def depends_on_batch(self, tensor: Tensor) -> bool:
         return self.ref_of(tensor).id in self._from_batch
 
+    def has_written(self, tensor: Tensor) -> bool:
+        return bool(self._writes_to(tensor))
+
     def ref_of(self, tensor: Tensor) -> Ref:
         """If the tensor's memory was written through another view since, that is recorded as an operator."""
         if type(tensor).__module__.startswith("torch.distributed"):

@@ -1,0 +1,217 @@
+"""State in plain Python objects and NumPy's arrays: those that modules hold, functions name or a batch contains."""
+
+from __future__ import annotations
+
+import threading
+import types
+from argparse import Namespace
+from collections import deque
+from collections.abc import Collection, Hashable, Iterable
+from dataclasses import dataclass, field
+from functools import lru_cache, partial
+from itertools import accumulate
+from typing import Any
+
+from torch import Tensor, UntypedStorage, nn
+from torch.amp import GradScaler
+from torch.optim import Optimizer
+from torch.optim.lr_scheduler import LRScheduler
+
+from autobatch.memory.storages import storages_of
+from autobatch.state.arrays import SavedArrays, has_own_memory, is_ndarray
+from autobatch.state.attributes import CONTAINERS
+from autobatch.state.inventory import Inventory, own_attributes_of
+from autobatch.state.named import methods_of
+from autobatch.state.optimizers import parameters_of, state_of
+from autobatch.state.reachable import is_infrastructure, referents_of
+from autobatch.state.variables import SavedVariables
+from autobatch.torch_internals import forward_hooks_of, version_of
+
+_DEPTH, _MOST_OBJECTS = 6, 20_000
+_MOST_ARRAY_BYTES = 64 * 2**20
+_COLLECTIONS = (dict, list, tuple, set, deque)
+_FUNCTIONS = (types.FunctionType, types.MethodType, partial)
+_CODE = (*_FUNCTIONS, type)
+# These are saved elsewhere, or go their own way whether the step fails or not.
+_LEFT_ALONE = (Tensor, nn.Module, Optimizer, LRScheduler, GradScaler, threading.Thread)
+# A LightningModule holds its Trainer, whose progress is not the step's to rewind.
+_TRAINING_LOOPS = ("lightning", "lightning_fabric", "pytorch_lightning", "accelerate")
+
+
+@dataclass
+class _Node:
+    """An object, with the ids of those that refer to it. References to them could form cycles, and hold memory."""
+
+    thing: Any
+    holders: list[int] = field(default_factory=list)
+    belongs_to_model: bool = False  # an object that a module holds, or one of that object's containers
+    is_in_batch: bool = False
+    is_in_module: bool = False  # a module or one of its plain containers, which `SavedAttributes` saves
+
+
+class SavedObjects:
+    """Shallow copies of the objects that can be reached from the modules, the `roots` and the `batch`.
+
+    Loggers and connections can be reached too, and must not be rewound. So an object is put back only if a tensor, an
+    array or a float has changed in it or below it or, if a module holds it, a counter. `tensors` lists those in the
+    modules' objects, whose contents the caller backs up.
+
+    Args:
+        near: Objects that a `SavedVariables` has. They are only followed.
+        kinds: Follow only these, from an earlier `changed_kinds()`. That is much quicker than following everything.
+        keeps_updates: What optimizers do stands, also where an array or a tensor shares their memory.
+    """
+
+    def __init__(
+        self,
+        inventory: Inventory,
+        roots: Iterable[object] | None = None,
+        batch: object = None,
+        *,
+        near: Iterable[object] = (),
+        kinds: Collection[Hashable] | None = None,
+        keeps_updates: bool = False,
+    ) -> None:
+        self.is_complete, near_ids = kinds is None, set(map(id, near))
+        self._nodes = _reachable(inventory, roots, batch, kinds)
+        self._saved = {
+            key: SavedVariables([node.thing], with_counters=node.belongs_to_model)
+            for key, node in self._nodes.items()
+            if not node.is_in_module and (node.belongs_to_model or key not in near_ids)
+        }
+        optimizers = inventory.optimizers if keeps_updates else []
+        updated = set(storages_of([*parameters_of(optimizers), *state_of(optimizers)]))
+        self._arrays = SavedArrays(_arrays_among(self._nodes.values(), updated))
+        tensors = (
+            node.thing for node in self._nodes.values() if isinstance(node.thing, Tensor) and not node.is_in_batch
+        )
+        self.tensors = [each for each in tensors if not each.requires_grad and updated.isdisjoint(storages_of([each]))]
+        self._versions = [(each, version_of(each)) for each in self.tensors if not each.is_inference()]
+
+    def changes(self) -> list[str]:
+        """A name for each object that has changed, other than by getting defaults."""
+        saved = self._saved
+        return [
+            name for key, name in self._changed().items() if not (key in saved and saved[key].has_only_set_defaults())
+        ]
+
+    def changed(self) -> list[object]:
+        return [self._nodes[key].thing for key in self._changed()]
+
+    def changed_kinds(self) -> set[Hashable]:
+        return {_kind_of(self._nodes[key].thing) for key in self._changed_and_above()}
+
+    def restore(self) -> None:
+        # A flag in an object above a change, or an index in a container beside it, may describe what has changed.
+        changed = self._changed_and_above()
+        for key, saved in self._saved.items():
+            node = self._nodes[key]
+            if key in changed or (isinstance(node.thing, _COLLECTIONS) and not changed.isdisjoint(node.holders)):
+                saved.restore(only_results=False)
+        self._arrays.restore()
+
+    def _changed(self) -> dict[int, str]:
+        written = [*self._arrays.changed(), *(each for each, version in self._versions if version_of(each) != version)]
+        names = {id(each): f"an array or a tensor of shape {tuple(each.shape)}" for each in written}
+        for key, saved in self._saved.items():
+            for name in [name for name, is_result in saved.changes() if is_result][:1]:
+                thing = self._nodes[key].thing
+                names[key] = name if isinstance(thing, _COLLECTIONS + _CODE) else f"{type(thing).__name__}.{name}"
+        return names
+
+    def _changed_and_above(self) -> set[int]:
+        found, pending = set[int](), list(self._changed())
+        while pending:
+            if (key := pending.pop()) not in found:
+                found.add(key)
+                pending += self._nodes[key].holders
+        return found
+
+
+def _reachable(
+    inventory: Inventory, roots: Iterable[object] | None, batch: object, kinds: Collection[Hashable] | None
+) -> dict[int, _Node]:
+    """With no `roots`, functions are not followed, so that only what the modules hold is found."""
+    optimizers_own = {
+        id(each)
+        for optimizer in inventory.optimizers
+        for each in (optimizer.state, optimizer.param_groups, *optimizer.param_groups, *optimizer.state.values())
+    }
+    level = [_Node(module, belongs_to_model=True, is_in_module=True) for module in inventory.own_modules]
+    level += [_Node(batch, is_in_batch=True), *(_Node(root) for root in roots or () if _is_followed(root))]
+    nodes: dict[int, _Node] = {}
+    for _ in range(_DEPTH + 1):
+        following = []
+        for node in level:
+            key = id(node.thing)
+            if key in nodes:
+                nodes[key].holders += node.holders
+            elif key not in optimizers_own and (kinds is None or _kind_of(node.thing) in kinds):
+                nodes[key] = node
+                if node.is_in_batch or len(nodes) < _MOST_OBJECTS:
+                    following += _nodes_below(node, follows_functions=roots is not None)
+        level = following
+    return nodes
+
+
+def _nodes_below(node: _Node, *, follows_functions: bool) -> list[_Node]:
+    thing = node.thing
+    is_module, is_collection = isinstance(thing, nn.Module), isinstance(thing, _COLLECTIONS)
+    if is_module:
+        things = [*own_attributes_of(thing).values(), *forward_hooks_of(thing), *methods_of(type(thing), "forward")]  # type: ignore[arg-type]
+    elif isinstance(thing, type):
+        things = [each for each in vars(thing).values() if not callable(each)]
+    elif node.is_in_batch and isinstance(thing, list | tuple):  # all of its samples, however many
+        things = [] if thing and isinstance(thing[0], int | float) and type(thing[0]) is type(thing[-1]) else [*thing]
+    else:
+        things = list(referents_of(thing))
+    return [
+        _Node(
+            each,
+            [id(thing)],
+            belongs_to_model=node.belongs_to_model
+            and not isinstance(each, _CODE)
+            and (is_module or is_collection or isinstance(each, _COLLECTIONS)),
+            is_in_batch=node.is_in_batch and not isinstance(each, _CODE),
+            is_in_module=node.is_in_module and (type(each) in CONTAINERS or type(each) is tuple),
+        )
+        for each in (*things, type(thing))
+        if (_is_followed(each) and (follows_functions or not isinstance(each, _FUNCTIONS)))
+        or (node.belongs_to_model and not node.is_in_module and issubclass(type(each), Tensor))
+    ]
+
+
+def _is_followed(thing: Any) -> bool:
+    kind: Any = type(thing)
+    if kind is types.FunctionType:
+        return hasattr(thing, "__wrapped__") or not is_infrastructure(thing.__globals__.get("__name__"))
+    if issubclass(kind, type):
+        return not is_infrastructure(thing.__module__)
+    return _follows_instances_of(kind)
+
+
+@lru_cache(maxsize=1024)
+def _follows_instances_of(kind: type) -> bool:
+    if issubclass(kind, (*_COLLECTIONS, *_FUNCTIONS, types.SimpleNamespace, Namespace)):
+        return True
+    is_from_loop = any(str(base.__module__).partition(".")[0] in _TRAINING_LOOPS for base in kind.__mro__)
+    return not (is_from_loop or issubclass(kind, _LEFT_ALONE) or is_infrastructure(kind.__module__))
+
+
+def _kind_of(thing: Any) -> Hashable:
+    """What stays the same when the step is given another batch, or replaces an object by one like it."""
+    if is_ndarray(thing):
+        return thing.dtype, thing.ndim
+    return thing.__code__ if type(thing) is types.FunctionType else thing if isinstance(thing, type) else type(thing)
+
+
+def _arrays_among(nodes: Iterable[_Node], updated: set[UntypedStorage]) -> list[Any]:
+    """All of the batch's, and the smallest of the others. A large one is likely to be a dataset."""
+    if not (arrays := [node for node in nodes if is_ndarray(node.thing) and node.thing.flags.writeable]):
+        return []
+    addresses = {storage.data_ptr() for storage in updated}
+    own = [node.thing for node in arrays if not node.is_in_batch and has_own_memory(node.thing)]
+    own = sorted((each for each in own if each.ctypes.data not in addresses), key=lambda each: each.nbytes)
+    totals = accumulate(each.nbytes for each in own)
+    small = [each for each, total in zip(own, totals, strict=True) if total <= _MOST_ARRAY_BYTES]
+    return [node.thing for node in arrays if node.is_in_batch] + small

@@ -1,0 +1,63 @@
+"""Steps that come to do something else after they were analysed, with the same lines of code."""
+
+import copy
+
+import pytest
+import torch
+from torch import nn
+
+import autobatch
+from autobatch.testing import inject_oom
+from tests.checks import assert_within_rounding, gradients
+
+
+class Block(nn.Sequential):
+    def __init__(self):
+        super().__init__(nn.Linear(4, 4), nn.Tanh())
+        self.rate, self.is_due = 1.0, False
+
+    def forward(self, x):
+        if self.is_due:
+            self.rate *= 0.5
+        return super().forward(x)
+
+
+def another_axis(model, schedule, x, is_later):
+    return model(x).softmax(0 if is_later else 1).square().mean()
+
+
+def other_axes(model, schedule, x, is_later):
+    return (model(x).roll(1, 0 if is_later else 1) * x).mean()
+
+
+def a_modules_schedule(model, schedule, x, is_later):
+    if is_later:
+        model[0].rate *= 0.5
+    return model(x).square().mean()
+
+
+def a_schedule_of_its_own(model, schedule, x, is_later):
+    if is_later:
+        schedule["rate"] *= 0.5
+    return model(x).square().mean()
+
+
+def a_schedule_inside_a_chunked_block(model, schedule, x, is_later):
+    model[0].is_due = is_later
+    return model(x).std()
+
+
+@pytest.mark.parametrize(
+    "loss", [another_axis, other_axes, a_modules_schedule, a_schedule_of_its_own, a_schedule_inside_a_chunked_block]
+)
+def test_the_step_is_analysed_again(loss):
+    model, batch, schedule = nn.Sequential(Block(), Block()), torch.randn(12, 4), {"rate": 1.0}
+    plain, plain_schedule = copy.deepcopy((model, schedule))
+    step = autobatch.train_step(model, exact=True)(lambda x, is_later: loss(model, schedule, x, is_later))
+    with inject_oom(model[1][0], above=4) as fault:
+        for is_later in (False, True):
+            step(batch, is_later)
+            loss(plain, plain_schedule, batch, is_later).backward()
+    assert (bool(fault.fired), step.stats.split_steps) == (True, 2)
+    assert_within_rounding(gradients(model), gradients(plain))
+    assert (model[0].rate, schedule) == (plain[0].rate, plain_schedule)

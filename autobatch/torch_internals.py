@@ -36,6 +36,7 @@ require(torch, "_C._has_storage _C._storage_Use_Count _C.DisableTorchFunction nn
 require(torch.utils, "_python_dispatch.TorchDispatchMode _python_dispatch.is_traceable_wrapper_subclass")
 require(torch.utils, "_python_dispatch._get_current_dispatch_mode")
 require(torch._C, "_get_dispatch_mode _TorchDispatchModeKey.FAKE _autograd._get_current_graph_task_keep_graph")
+require(torch.autograd, "_get_sequence_nr")
 require(Tensor, "_version _fix_weakref _base _indices _values _backward_hooks _post_accumulate_grad_hooks")
 require(type("Function", (torch.autograd.Function,), {}), "_backward_cls._forward_cls")
 require(UntypedStorage, "_cdata")
@@ -49,6 +50,7 @@ has_storage = torch._C._has_storage
 is_wrapper_subclass = torch.utils._python_dispatch.is_traceable_wrapper_subclass
 without_torch_function = torch._C.DisableTorchFunction
 is_graph_retained = torch._C._autograd._get_current_graph_task_keep_graph  # by the backward pass that is running
+nodes_made: Callable[[], int] = torch.autograd._get_sequence_nr  # by autograd on this thread, so far
 version_of: Callable[[Tensor], int] = operator.attrgetter("_version")
 base_of: Callable[[Tensor], Tensor | None] = operator.attrgetter("_base")
 # A module's own dictionaries. Reading them is many times faster than its iterators.

@@ -84,6 +84,9 @@ def custom_step(
     After an out-of-memory error it first runs on the whole batch, with chunking, checkpointing or offloading inside the
     model. If that is not enough, it is called on micro-batches, with a warning: each sample then reaches each update
     once, so the updates become smaller and more. The other arguments are those of `train_step`.
+
+    Args:
+        exact: As for `train_step`. It also keeps the copies that undo an update if memory runs out after it.
     """
     return _decorator(_custom_step, [model, *optimizers], locals())
 

@@ -14,12 +14,13 @@ from autobatch.data.micro_batches import Batch, Split, Splitter
 from autobatch.distributed.coordinator import is_lost_connection
 from autobatch.errors import AutobatchError, UpdateInterruptedError
 from autobatch.guard import messages
-from autobatch.guard.hooks import UnknownUpdates
 from autobatch.guard.inputs import WatchedInputs
-from autobatch.guard.planner import Order, Planner, Progress
+from autobatch.guard.planner import Planner
 from autobatch.guard.policy import MicroBatchPolicy
+from autobatch.guard.progress import Order, Progress
 from autobatch.guard.ranks import Ranks, StartOver
 from autobatch.guard.saving import StateSaver
+from autobatch.guard.updates import WatchedUpdates
 from autobatch.recovery.attempt import retry_once, roll_back, run_attempt
 from autobatch.recovery.cleanup import clean_up
 from autobatch.recovery.compilation import CompilationWatch
@@ -54,7 +55,8 @@ class Guard:
     def __init__(self, step: Step, settings: GuardSettings, split: Split | None, policy: MicroBatchPolicy) -> None:
         step.model.check_parallelism()
         self.step, self._settings, self._policy = step, settings, policy
-        self._memory, self._saver, self._ranks = step.model.memory, StateSaver(step), Ranks(step)
+        self._memory, self._ranks = step.model.memory, Ranks(step)
+        self._saver = StateSaver(step, is_exact=settings.exact)
         min_rows = partial(_min_rows, settings, self._saver)
         self._splitter = Splitter(split, min_rows, settings.multiple_of, settings.micro_batch_size)
         self._planner = Planner(step, settings, self._saver, policy, is_split_given=split is not None)
@@ -93,15 +95,20 @@ class Guard:
                 order, finish_agreeing = planner.agree(progress, part, step.coordinator)
                 if progress.is_unfit and (self._settings.on_unfit == "raise" or self._ranks.joinable):
                     raise messages.nothing_fits(progress, str(self._memory.device), is_exact=self._settings.exact)
-                with closing(self._saver.save(batch, is_retry=progress.is_retry)) as state, compilation:
+                is_tight = progress.is_retry or self._policy.is_limited
+                state = self._saver.save(batch, is_retry=progress.is_retry, is_memory_tight=is_tight)
+                with closing(state), compilation:
                     is_split = order.micro_batches > 1 and order.plan.is_exact and not planner.is_users_word
-                    updates = UnknownUpdates(step, state, is_split=is_split)
+                    updates = WatchedUpdates(step, state, part, is_split=is_split)
                     work = partial(self._attempt, progress, part, order, state, updates, compilation)
                     outcome = run_attempt(work, state, step.coordinator, partial(self._is_recoverable, progress, order))
                 finish_agreeing()
                 if isinstance(outcome, Failure):
-                    updates.raise_if_any(outcome.message)
+                    standing = updates.standing_after_failure(outcome.message)
                     inputs.raise_if_changed(outcome.message)
+                    self._saver.missed_optimizers.update(standing)
+                    progress.has_standing_update |= self._warnings.of_standing_updates(standing)
+                    progress.side_effect = progress.side_effect or state.variables.side_effect
                     if outcome.error_type is StartOver:
                         self._start_over(batch, state)
                     else:
@@ -115,6 +122,7 @@ class Guard:
                     progress.again = order.plan
                 else:
                     done.append(pending.popleft())
+                    progress.has_standing_update |= bool(pending)
                     outputs.append(outcome)
         if self._ranks.joinable:  # the gradients have only now been reduced
             step.prepare_update()
@@ -157,7 +165,7 @@ class Guard:
         part: Batch,
         order: Order,
         state: SavedState,
-        updates: UnknownUpdates,
+        updates: WatchedUpdates,
         compilation: CompilationWatch,
     ) -> _Result:
         """All that can be undone."""
@@ -219,9 +227,9 @@ class Guard:
         policy.record_success(
             order.plan, progress.batch, self._memory.allocator_retries(), has_failed=progress.is_retry
         )
-        if order.plan is not WHOLE or progress.analysis is not None:
+        if order.plan is not WHOLE or progress.analysis is not None or progress.is_retry:
             planner.record_success(order)
-            self._warnings.of_side_effects(planner.analyses.unrestored)
+            self._warnings.of_side_effects(planner.analyses.unrestored or progress.side_effect)
             self._warnings.of_uncopied(planner.analyses.uncopied)
             self._warnings.of_rounding(progress, order, self._saver.inventory().parameters())
             policy.stats.inexact_steps += self._warnings.of_inexactness(progress, order, contradiction)

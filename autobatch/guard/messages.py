@@ -5,9 +5,10 @@ from __future__ import annotations
 import logging
 
 from torch import Tensor
+from torch.optim import Optimizer
 
 from autobatch.errors import NothingFitsError
-from autobatch.guard.planner import Order, Progress
+from autobatch.guard.progress import Order, Progress
 from autobatch.report import Report
 from autobatch.step.base import Step
 from autobatch.strategies.totals import has_room_for_totals, too_coarse_for
@@ -43,6 +44,17 @@ class Warnings:
                 name,
             )
 
+    def of_standing_updates(self, optimizers: list[Optimizer]) -> bool:
+        """Returns whether there are any."""
+        for optimizer in optimizers[:1]:
+            self._warn_once(
+                "The step must be redone after %s has made an update, of which there is no copy to put back. The "
+                "update is not repeated, but the code before it now runs on the updated weights, so the result may "
+                "differ. stats.inexact_steps counts these steps. With exact=True, such copies are kept in advance.",
+                type(optimizer).__name__,
+            )
+        return bool(optimizers)
+
     def of_rounding(self, progress: Progress, order: Order, parameters: list[Tensor]) -> None:
         """For a long sum of gradients that could not be kept in float32."""
         chunks = len(progress.batch.sizes(order.plan.chunk_size)) if order.plan.chunk_size else 1
@@ -60,8 +72,14 @@ class Warnings:
         if not order.plan.is_exact:
             self._of_last_resort(progress, order.plan.rows_at_once(progress.batch))
             return True
+        if order.micro_batches > 1 and progress.analysis and progress.analysis.doubt:
+            self._warn_once(
+                "The batch is split because a few rows give the same outputs together as apart, although %s. If the "
+                "step sorts, cuts off or compares the rows' results, do that outside it. join= confirms the split.",
+                progress.analysis.doubt.text,
+            )
         if not (order.micro_batches > 1 and self._is_users_word and progress.analysis and progress.batch.rows > 1):
-            return False
+            return progress.has_standing_update
         doubt = progress.analysis.reason
         reason = doubt.text if doubt and (doubt.is_certain or not self._step.has_weight) else contradiction
         if reason:
@@ -116,7 +134,8 @@ def nothing_fits(progress: Progress, device: str, *, is_exact: bool) -> NothingF
         )
     if progress.unsuitable:
         cause += f"\n{progress.unsuitable}."
+    updates = "The updates made from it so far stand" if progress.has_standing_update else "Nothing was updated from it"
     return NothingFitsError(
-        f'{finding} {cause}\nNothing was updated from it. {advice}, or pass on_unfit="skip".',
+        f'{finding} {cause}\n{updates}. {advice}, or pass on_unfit="skip".',
         Report(batch_size=0, limited_by="out_of_memory", trials=trials, device=device),
     )

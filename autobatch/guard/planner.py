@@ -5,7 +5,6 @@ from __future__ import annotations
 import logging
 import math
 from collections.abc import Callable
-from dataclasses import dataclass, field
 from functools import partial
 from typing import NamedTuple
 
@@ -14,9 +13,11 @@ from autobatch.distributed.coordinator import Coordinator
 from autobatch.errors import UnsupportedError
 from autobatch.guard.analyses import Analyses
 from autobatch.guard.policy import MicroBatchPolicy
+from autobatch.guard.progress import ALL_ROWS, Order, Progress
 from autobatch.guard.room import Room
 from autobatch.guard.saving import StateSaver
 from autobatch.guard.sizing import Forecasts
+from autobatch.memory import host
 from autobatch.recovery.compilation import CompilationWatch
 from autobatch.recovery.failure import Failure
 from autobatch.recovery.oom import Cause
@@ -30,44 +31,7 @@ from autobatch.strategies.plan import STAGES, WHOLE, Plan, plans_for
 logger = logging.getLogger("autobatch")
 _MOST_ANALYSES = 3  # for one batch
 _LONGEST_PAUSE = 1024
-_ALL_ROWS = 2**62
 _WORTH_GROWING = 1.25
-
-
-@dataclass
-class Progress:
-    """One batch on its way to a plan that fits."""
-
-    batch: Batch
-    analysis: Analysis | None = None
-    analyses_made: int = 0
-    refusal: str | None = None  # why gradient accumulation turned out not to be exact for this batch
-    split_error: str | None = None  # what the step raised when the batch was split as a last resort
-    unsuitable: str | None = None  # why an exact strategy was given up, where that was not for lack of memory
-    failed: tuple[int, int] | None = None  # the stage and the rows of the last plan that ran out of memory
-    refused_cost: float | None = None  # of the rows that ran at once, if the allocator has just refused them
-    again: Plan | None = None  # the plan to repeat
-    is_last_chance: bool = False
-    is_unfit: bool = False
-    is_retry: bool = False
-    needs_reset: bool = False  # DDP's reducers must be rebuilt on all ranks or on none
-    trials: list[Trial] = field(default_factory=list)
-    cause: str | None = None  # of the last failure, until it has been logged
-
-    @property
-    def reason(self) -> str | None:
-        """Why micro-batches may give another result than the whole batch."""
-        return self.analysis.reason.text if self.analysis and self.analysis.reason else self.refusal
-
-
-class Order(NamedTuple):
-    """What all ranks do in the next attempt."""
-
-    plan: Plan
-    micro_batches: int = 1
-    is_skipped: bool = False
-    needs_reset: bool = False
-    counts_first: bool = False
 
 
 class _Proposal(NamedTuple):
@@ -80,6 +44,7 @@ class _Proposal(NamedTuple):
     is_unanalysed: int
     accumulates: int
     cannot_accumulate: int
+    tries_chunks_first: int
     is_unfit: int
     needs_reset: int
     counts_first: int
@@ -114,15 +79,16 @@ class Planner:
             if not is_waiting:
                 return Order(WHOLE), finish
             agreed = _Proposal(*result())
-            if agreed.is_unfit or not (
-                agreed.is_split and (agreed.is_unanalysed or (agreed.accumulates and agreed.cannot_accumulate))
-            ):
+            is_refused = agreed.accumulates and (agreed.cannot_accumulate or agreed.tries_chunks_first)
+            if agreed.is_unfit or not (agreed.is_split and (agreed.is_unanalysed or is_refused)):
                 break
             coordinator.cancel()  # some rank cannot follow yet, so all choose again
             if agreed.is_unanalysed:
                 self._analysis(progress, coordinator)
-            else:
+            elif agreed.cannot_accumulate:
                 self._refuse(progress, progress.reason or "it is not exact on another rank")
+            elif progress.tries_chunks_first:
+                self._give_up_chunks(progress)
         progress.needs_reset = False
         plan, stage, count = chosen or WHOLE, STAGES[agreed.stage], agreed.micro_batches
         if stage != plan.stage:
@@ -150,7 +116,8 @@ class Planner:
             is_unanalysed=progress.analysis is None,
             accumulates=count > 1 and plan.is_exact,
             # A single row is its own only micro-batch, whatever the loss.
-            cannot_accumulate=not self._may_accumulate(progress) and progress.batch.rows > 1,
+            cannot_accumulate=not (self.is_users_word or progress.reason is None) and progress.batch.rows > 1,
+            tries_chunks_first=progress.tries_chunks_first,
             is_unfit=progress.is_unfit,
             needs_reset=progress.needs_reset,
             counts_first=self._counts_first,
@@ -182,23 +149,37 @@ class Planner:
         if self._step.is_atomic and self._may_accumulate(progress) and batch.rows > 2 * batch.min_rows:
             self._aim_at_what_fits(progress, coordinator)
         plans = self._plans(progress)
-        left = [plan for plan in plans if progress.failed is None or _position(plan, batch) > _after(progress.failed)]
+        left = progress.untried(plans)
         if self._forecasts is not None and progress.analysis is not None:
             left, was_reset = self._forecasts.fitting(left, batch, progress.analysis, coordinator)
             progress.needs_reset |= was_reset
         plan = policy.choose(left, batch)
+        if progress.tries_chunks_first and not (plan and plan.is_exact and self._has_room_for_chunks(progress)):
+            self._give_up_chunks(progress)
+            return self._choose(progress, coordinator)
         if plan is None and progress.failed is not None and not progress.is_last_chance:
             plan, progress.is_last_chance = plans[-1], True  # a transient shortage needs no more
             logger.warning(
                 "Ran out of memory at the smallest micro-batch size, %d; trying %d again. %s",
-                progress.failed[1],
+                min(progress.failed[1], batch.rows),
                 plan.rows_at_once(batch),
                 progress.cause,
             )
         elif plan is not None and progress.cause is not None:
-            _log_change(plan, batch, progress)
+            progress.log_change(plan)
         progress.is_unfit, progress.cause = plan is None, None
         return plan or WHOLE
+
+    def _has_room_for_chunks(self, progress: Progress) -> bool:
+        """Trying would show that too, but a host that runs out may kill the process."""
+        if self._step.model.device.type != "cpu" or progress.analysis is None:
+            return True
+        return progress.analysis.bytes_outside_chunks(progress.batch.rows) <= host.own_share_bytes()
+
+    def _give_up_chunks(self, progress: Progress) -> None:
+        if progress.analysis is not None:
+            progress.analysis.tries_chunks_first = False
+        progress.forget_later_failures()
 
     def _aim_at_what_fits(self, progress: Progress, coordinator: Coordinator) -> None:
         """After an allocator's error, and when it is time to try more, look at the free memory rather than halve."""
@@ -242,7 +223,7 @@ class Planner:
         progress.batch.is_grouped = analysis.ignores_padding
 
     def _may_accumulate(self, progress: Progress) -> bool:
-        return self.is_users_word or progress.reason is None
+        return self.is_users_word or (progress.reason is None and not progress.tries_chunks_first)
 
     def _plans(self, progress: Progress) -> list[Plan]:
         if progress.analysis is None:
@@ -292,7 +273,7 @@ class Planner:
                 )
             elif has_copies and progress.analysis and self._is_end_of_cheap_plans(progress, plan):
                 logger.warning(
-                    "Moving the copy of earlier gradients off the device to make room. Steps will be slower."
+                    "Moving the copies that a retry needs off the device to make room. Steps will be slower."
                 )
                 self._saver.on_device, progress.again = False, plan
             else:
@@ -302,9 +283,7 @@ class Planner:
 
     def _is_end_of_cheap_plans(self, progress: Progress, plan: Plan) -> bool:
         """Whether the next plan would recompute rows that are already as few as can be, or would be inexact."""
-        later = [
-            each for each in self._plans(progress) if _position(each, progress.batch) > _position(plan, progress.batch)
-        ]
+        later = progress.plans_after(self._plans(progress), plan)
         return not later or (
             later[0].stage != plan.stage and (plan.micro_batch_size is not None or not later[0].is_exact)
         )
@@ -312,7 +291,7 @@ class Planner:
     def _record_shortage(self, progress: Progress, stage: str, rows: int | None, cause: str) -> None:
         is_first = progress.failed is None or progress.failed[0] != STAGES.index(stage)
         self._policy.record_failure(stage, rows or progress.batch.rows, progress.batch, is_first_in_stage=is_first)
-        progress.failed, progress.cause = (STAGES.index(stage), rows or _ALL_ROWS), cause
+        progress.failed, progress.cause = (STAGES.index(stage), rows or ALL_ROWS), cause
 
     def _record_refusal(self, progress: Progress, plan: Plan, failure: Failure) -> None:
         """A strategy has found that it does not suit the batch."""
@@ -343,8 +322,8 @@ class Planner:
 
     def _refuse(self, progress: Progress, reason: str) -> None:
         logger.info("Gradient accumulation would not be exact for this batch, because %s.", reason)
-        progress.refusal, progress.again = reason, None
-        progress.failed = progress.failed and (0, _ALL_ROWS)
+        progress.refusal = reason
+        progress.forget_later_failures()
 
     def record_success(self, order: Order) -> None:
         if order.micro_batches > 1 and order.plan.is_exact:
@@ -353,23 +332,3 @@ class Planner:
 
 def _nothing() -> None:
     """A single process has no agreement to finish."""
-
-
-def _position(plan: Plan, batch: Batch) -> tuple[int, int]:
-    """Plans come in the order of this."""
-    return STAGES.index(plan.stage), -(_ALL_ROWS if plan == WHOLE else plan.rows_at_once(batch))
-
-
-def _after(failed: tuple[int, int]) -> tuple[int, int]:
-    return failed[0], -failed[1]
-
-
-def _log_change(plan: Plan, batch: Batch, progress: Progress) -> None:
-    stage, rows = progress.failed or (0, 0)
-    if plan.micro_batch_size and (STAGES[stage] == plan.stage or not plan.checkpoints):
-        before = min(rows, batch.rows) if STAGES[stage] == plan.stage else batch.rows
-        text = "Ran out of memory; the micro-batch size shrinks from %d to %d. %s"
-        logger.warning(text, before, plan.rows_at_once(batch), progress.cause)
-    else:
-        how = f", {plan.chunk_size} rows at a time" if plan.chunk_size else ""
-        logger.warning("Ran out of memory; trying the strategy %s%s. %s", plan.strategy, how, progress.cause)

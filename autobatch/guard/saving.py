@@ -7,6 +7,7 @@ from collections.abc import Hashable, Iterator
 from contextlib import AbstractContextManager, contextmanager, nullcontext
 
 from torch import Tensor, nn
+from torch.optim import Optimizer
 
 from autobatch.data.micro_batches import Batch
 from autobatch.errors import UnsupportedError
@@ -16,6 +17,7 @@ from autobatch.state.inventory import Inventory, is_listed
 from autobatch.state.objects import SavedObjects
 from autobatch.state.reachable import objects_near
 from autobatch.state.saved import SavedState
+from autobatch.state.updates import SavedUpdates
 from autobatch.state.variables import SavedVariables
 from autobatch.step.autograd import leaves_behind
 from autobatch.step.base import Step, current_trial
@@ -26,8 +28,9 @@ logger = logging.getLogger("autobatch")
 class StateSaver:
     """Saves a step's state, and learns which frozen weights, large buffers and plain objects the step changes."""
 
-    def __init__(self, step: Step) -> None:
-        self._step = step
+    def __init__(self, step: Step, *, is_exact: bool) -> None:
+        self._step, self._is_exact = step, is_exact
+        self.missed_optimizers: set[Optimizer] = set()  # those whose update a failed attempt has left standing
         self._inventory: Inventory | None = None
         self._listed_ids: list[int] = []
         self._watched_ids: set[int] = set()
@@ -58,7 +61,9 @@ class StateSaver:
             *(batch.kwargs.values() if batch else ()),
         ]
 
-    def save(self, batch: Batch, *, on_device: bool = True, is_retry: bool = False) -> SavedState:
+    def save(
+        self, batch: Batch, *, on_device: bool = True, is_retry: bool = False, is_memory_tight: bool = False
+    ) -> SavedState:
         def save(on_device: bool) -> SavedState:
             return SavedState(
                 self.inventory(),
@@ -67,7 +72,7 @@ class StateSaver:
                 objects=objects,
                 changing=self._changing_ids,
                 on_device=on_device,
-                keeps_updates=not step.is_atomic,
+                updates=None if step.is_atomic else self._save_updates(on_device, is_memory_tight),
                 copies_gradients=step.is_training or not on_device,
                 suspects_garbage=is_retry,
             )
@@ -76,9 +81,7 @@ class StateSaver:
         # A counter may decide whether a collective is issued, so it must stay the same on all ranks.
         has_peers = step.coordinator.world_size > 1
         objects = self._save_objects(batch, nearby, is_complete=is_retry or not on_device)
-        # Some optimizers count their updates in their groups, and those that a custom step has made stand.
-        schedules = self.inventory().schedules() if step.is_atomic else []
-        others = self._leaves_behind_inputs(batch)
+        schedules, others = self.inventory().schedules(), self._leaves_behind_inputs(batch)
         others += [thing for thing in nearby if isinstance(thing, Tensor) and is_leaf(thing)]
         try:
             return save(on_device and self.on_device)
@@ -86,6 +89,15 @@ class StateSaver:
             if not (on_device and self.on_device and is_oom(error)):
                 raise
         return save(False)
+
+    def _save_updates(self, on_device: bool, is_memory_tight: bool) -> SavedUpdates:
+        """A copy is as large as the weights and the optimizer's state, so it is made only where it is needed."""
+        step = self._step
+        if self._is_exact and self._is_new and current_trial.get() is None:  # any may turn out to be
+            return SavedUpdates(step.optimizers)
+        needed = self.missed_optimizers if is_memory_tight or self._is_exact else set()
+        needed = needed | step.early_optimizers if self._is_exact else needed
+        return SavedUpdates([each for each in step.optimizers if each in needed], on_device=on_device)
 
     def _save_objects(self, batch: Batch, nearby: list[object], *, is_complete: bool) -> SavedObjects | None:
         """Finding them all is slow, so healthy steps do it only in the first call, the second, the fourth and so on."""
@@ -128,7 +140,7 @@ class StateSaver:
             self._warn(state, uncopied.lost())
             raise
         finally:
-            self._changing_ids.update(map(id, uncopied.lost() + (uncopied.copied() if is_unknown or is_retry else [])))
+            self._changing_ids.update(map(id, uncopied.lost() + uncopied.copied() + uncopied.released_after_writes))
             if state.objects is not None and state.objects.is_complete:
                 self._learn_kinds(state.objects, has_missed_some=is_retry and not had_all_objects)
         if is_unknown:

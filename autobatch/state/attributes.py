@@ -35,7 +35,7 @@ class SavedAttributes:
         self._containers: list[tuple[Any, Any]] = []
         self._lengths: list[tuple[Any, int]] = []
         self._data: list[tuple[Tensor, Tensor]] = []
-        self._assignable: list[tuple[Tensor, Tensor]] = []
+        self._assignable: dict[int, tuple[Tensor, Tensor]] = {}
 
     def met(self) -> list[object]:
         """The containers and tensors that `add` has come across."""
@@ -58,11 +58,12 @@ class SavedAttributes:
 
     def add_data_of(self, tensors: Iterable[Any]) -> None:
         """Save which memory these tensors view, which an assignment to `.data` changes without writing to any."""
-        self._assignable += [(tensor, tensor.data) for tensor in tensors if type(tensor) in PLAIN_TENSORS]
+        self._assignable |= {id(each): (each, each.data) for each in tensors if type(each) in PLAIN_TENSORS}
 
-    def forget_data(self) -> None:
+    def forget_data(self, tensors: Iterable[Tensor] | None = None) -> None:
         """Let go of that memory, or an optimizer that assigns to `.data` would run beside the old weights."""
-        self._assignable = []
+        for key in list(self._assignable) if tensors is None else map(id, tensors):
+            self._assignable.pop(key, None)
 
     def add_containers_of(self, earlier: SavedAttributes) -> None:
         """Save all that restoring `earlier` would take out of a container, however long that is."""
@@ -140,7 +141,7 @@ class SavedAttributes:
         for tensor, data in self._data:
             if is_lazy(tensor) or _placement(tensor) != _placement(data):
                 tensor.data = data
-        for tensor, data in self._assignable:
+        for tensor, data in self._assignable.values():
             if is_other_data(tensor, data):
                 tensor.data = data
 

@@ -49,6 +49,10 @@ class Backup:
             if (nbytes := storage.nbytes()) and storage not in copies:
                 copies[storage] = nbytes, self._copy_of(storage)
 
+    def discard(self, tensors: Iterable[Tensor]) -> None:
+        for storage in storages_of(tensors) if self._copies else ():
+            self._copies.pop(storage, None)
+
     def _copy_of(self, storage: UntypedStorage) -> Tensor | int:
         if self._on_device:
             return as_bytes(storage).clone()

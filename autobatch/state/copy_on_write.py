@@ -2,11 +2,12 @@
 
 from __future__ import annotations
 
+from collections.abc import MutableMapping
 from contextlib import AbstractContextManager, nullcontext
 from typing import Any
-from weakref import WeakSet
+from weakref import WeakKeyDictionary
 
-from torch import Tensor
+from torch import Tensor, UntypedStorage
 
 from autobatch.memory.storages import storages_of, tensors_among
 from autobatch.state.backup import Backup, as_bytes
@@ -21,21 +22,35 @@ class CopyOnWrite:
 
     def __init__(self, tensors: list[Tensor]) -> None:
         self.tensors, self.backup = tensors, Backup()
-        self._versions = [(tensor, version_of(tensor)) for tensor in tensors if not tensor.is_inference()]
+        self.released_after_writes: list[Tensor] = []
+        self._versions = {id(each): (each, version_of(each)) for each in tensors if not each.is_inference()}
+        self._owner_ids: MutableMapping[UntypedStorage, list[int]] = {}  # weak, once they are watched
+        self._copied_ids: set[int] = set()  # a tensor may have got other `.data` since its write
 
     def watch(self) -> AbstractContextManager[object]:
         if not self.tensors:
             return nullcontext()
-        storages = WeakSet(storages_of(self.tensors))
+        self._owner_ids = WeakKeyDictionary()
+        for tensor in self.tensors:
+            for storage in storages_of([tensor]):
+                self._owner_ids.setdefault(storage, []).append(id(tensor))
 
         def run(operator: Any, args: Any, kwargs: dict[str, Any]) -> Any:
             if written := list(written_arguments(operator, args, kwargs)):
-                self.backup.add(
-                    each for each in tensors_among(written) if any(map(storages.__contains__, storages_of([each])))
-                )
+                for storage in filter(self._owner_ids.__contains__, storages_of(tensors_among(written))):
+                    self.backup.add_storages([storage])
+                    self._copied_ids.update(self._owner_ids[storage])
             return operator(*args, **kwargs)
 
         return EagerOperatorMode(run)
+
+    def release(self, tensors: list[Tensor]) -> None:
+        """From now on, what happens to these tensors stands."""
+        known = filter(None, (self._versions.pop(id(each), None) for each in tensors))
+        self.released_after_writes += [each for each, version in known if version_of(each) != version]
+        self.backup.discard(tensors)
+        for storage in storages_of(tensors) if self._owner_ids else ():
+            self._owner_ids.pop(storage, None)
 
     def copied(self) -> list[Tensor]:
         return [tensor for tensor in self.tensors if self._has_copy(tensor)]
@@ -46,11 +61,11 @@ class CopyOnWrite:
 
     def lost(self, samples: list[list[bytes]] | None = None) -> list[Tensor]:
         """Those that have changed with no copy to put back."""
-        changed = [tensor for tensor, version in self._versions if version_of(tensor) != version]
+        changed = [tensor for tensor, version in self._versions.values() if version_of(tensor) != version]
         if samples is not None:
             pairs = zip(self.tensors, samples, self.samples(), strict=True)
             changed += [tensor for tensor, before, now in pairs if before != now and all(before + now)]
         return [tensor for tensor in changed if not self._has_copy(tensor)]
 
     def _has_copy(self, tensor: Tensor) -> bool:
-        return any(storage in self.backup for storage in storages_of([tensor]))
+        return id(tensor) in self._copied_ids

@@ -59,7 +59,7 @@ class SavedObjects:
     Args:
         near: Objects that a `SavedVariables` has. They are only followed.
         kinds: Follow only these, from an earlier `changed_kinds()`. That is much quicker than following everything.
-        keeps_updates: What optimizers do stands, also where an array or a tensor shares their memory.
+        keeps_updates: Leave out what shares an optimizer's memory, because its update may have to stand.
     """
 
     def __init__(

@@ -23,6 +23,7 @@ from autobatch.state.inventory import Inventory
 from autobatch.state.objects import SavedObjects
 from autobatch.state.optimizers import parameters_of
 from autobatch.state.requires_grad import SavedRequiresGrad
+from autobatch.state.updates import SavedUpdates
 from autobatch.state.variables import SavedVariables
 from autobatch.torch_internals import base_of, scaler_stages
 
@@ -41,7 +42,7 @@ class SavedState:
         variables: What the step's function holds outside any module.
         objects: What lies deeper than that, or than the modules' own attributes.
         on_device: Keep the copies beside their tensors, which is faster but may run out of memory.
-        keeps_updates: The step runs its optimizers itself, and what they do to their parameters stands.
+        updates: For a step that makes its own, and so may change any weight.
         copies_gradients: False if the step runs no backward pass.
         suspects_garbage: An attempt has failed already, so a further failure calls for a full garbage collection.
     """
@@ -56,12 +57,13 @@ class SavedState:
         objects: SavedObjects | None = None,
         changing: Collection[int] = (),
         on_device: bool = False,
-        keeps_updates: bool = True,
+        updates: SavedUpdates | None = None,
         copies_gradients: bool = True,
         suspects_garbage: bool = False,
     ) -> None:
         self.inventory, self.model, self.changing = inventory, inventory.model, changing
         self.variables, self.objects = variables or SavedVariables([]), objects
+        self.updates = updates
         self.restore_generators = inventory.generators.save()
         self._are_gradients_freed = False
         self._collections = None if is_deep or suspects_garbage else _collections_of_older_objects()
@@ -71,17 +73,18 @@ class SavedState:
         self._requires_grad = SavedRequiresGrad(self._parameters)
         # Weak, because a step may make an optimizer for each batch, whose memory training would not hold on to.
         self._adopted: MutableMapping[Optimizer, SavedAttributes] = WeakKeyDictionary() if is_deep else {}
-        copied, watched = self._save_deeply() if is_deep else self._save_lightly(changing, keeps_updates)
+        copied, watched = self._save_deeply() if is_deep else self._save_lightly(changing)
         self.copy_on_write = CopyOnWrite(watched)
         self._gradients = EarlierGradients(self.model, self._parameters)
         gradients = self._gradients.tensors() if copies_gradients else []
-        self.has_copies_on_device, self._on_device = on_device and bool(gradients or changing), on_device
+        has_copies = gradients or changing or (updates and updates.copied)
+        self.has_copies_on_device, self._on_device = on_device and bool(has_copies), on_device
         self._backup, self._gradient_backup = Backup(on_device=on_device), Backup(on_device=on_device)
         if copied or gradients:
             self._backup.add(copied)
             self._gradient_backup.add(gradients)
 
-    def _save_lightly(self, changing: Collection[int], keeps_updates: bool) -> tuple[list[Tensor], list[Tensor]]:
+    def _save_lightly(self, changing: Collection[int]) -> tuple[list[Tensor], list[Tensor]]:
         """Returns the tensors to copy now, and those to copy on a write."""
         inventory, attributes = self.inventory, self._attributes
         attributes.add_tables(inventory.attribute_tables + inventory.buffer_tables + inventory.own_submodule_tables)
@@ -91,27 +94,28 @@ class SavedState:
         attributes.add([scaler_stages(scaler) for scaler in inventory.scalers if scaler.is_enabled()])
         for owner in (*inventory.lazy_modules, *self._helpers()):
             attributes.add_object(owner)
-        self._save_what_is_assigned_to(keeps_updates)
-        copied = [tensor for tensor in attributes.tensors if not is_lazy(tensor) and tensor.numel() <= SMALL_ELEMENTS]
-        left_out = inventory.optimized_ids.union(map(id, copied))  # an update that a custom step has made stands
-        # A weight that no optimizer updates is as good as frozen, although `AveragedModel`'s still require gradients.
-        knows_updated = bool(inventory.optimized_ids) and not (keeps_updates or inventory.has_fsdp)
-        frozen = [each for each in attributes.tensors + self._parameters if knows_updated or not each.requires_grad]
-        watched = [each for each in frozen if id(each) not in left_out and not is_lazy(each)]
-        copied = [each for each in copied if not each.requires_grad] + [
-            each for each in watched if id(each) in changing
-        ]
+        self._save_what_is_assigned_to()
+        copied = [x for x in attributes.tensors if not (x.requires_grad or is_lazy(x)) and x.numel() <= SMALL_ELEMENTS]
+        left_out = set(map(id, copied))
+        watched = [each for each in self._weights_to_watch() if id(each) not in left_out and not is_lazy(each)]
+        copied += [each for each in watched if id(each) in changing]
         watched = [each for each in watched if id(each) not in changing]
         if self.model.wrappers:  # FSDP's views of its flat parameters are its own to reset
             copied, watched = ([each for each in kind if base_of(each) is None] for kind in (copied, watched))
         return copied, watched
 
-    def _save_what_is_assigned_to(self, keeps_updates: bool) -> None:
+    def _weights_to_watch(self) -> list[Tensor]:
+        inventory, tensors = self.inventory, self._attributes.tensors + self._parameters
+        if self.updates is not None:
+            return tensors
+        # A weight that no optimizer updates is as good as frozen, although `AveragedModel`'s still require gradients.
+        knows_updated = bool(inventory.optimized_ids) and not inventory.has_fsdp
+        return [x for x in tensors if (knows_updated or not x.requires_grad) and id(x) not in inventory.optimized_ids]
+
+    def _save_what_is_assigned_to(self) -> None:
         """A step may give a module a new parameter, or a tensor new `.data`, without writing to any memory."""
         inventory, attributes = self.inventory, self._attributes
         tensors = self._parameters + attributes.tensors
-        if keeps_updates:
-            tensors = [each for each in tensors if id(each) not in inventory.optimized_ids]
         if inventory.has_fsdp:  # it does both to parameters all the time, and resets them itself
             tensors = [each for each in tensors if type(each) is Tensor and base_of(each) is None]
         else:
@@ -158,6 +162,18 @@ class SavedState:
             attributes.add([vars(optimizer)])
             watched = set(map(id, self.copy_on_write.tensors))
             self._backup.add(tensor for tensor in attributes.tensors if id(tensor) not in watched)
+
+    def begin_update(self, optimizer: Optimizer) -> None:
+        """Leave the optimizer's weights to `updates`, because they must not go back unless its state does too."""
+        if self.updates is not None:
+            self.updates.begin(optimizer)
+            self.copy_on_write.release(weights := parameters_of([optimizer]))
+            self._backup.discard(weights)
+            self._attributes.forget_data(weights)
+
+    def end_update(self, optimizer: Optimizer) -> None:
+        if self.updates is not None:
+            self.updates.end(optimizer)
 
     def unforeseen_writes(self) -> list[UntypedStorage]:
         """The storages in `copy_on_write.backup` that a healthy step's state would have had no copy of."""
@@ -214,6 +230,8 @@ class SavedState:
         self.variables.restore(only_results=not (all_variables or had_hooks))  # a flag may say that they are there
         self.copy_on_write.backup.restore()
         self._backup.restore()
+        if self.updates is not None:
+            self.updates.restore()
         if with_gradients or not self._are_gradients_freed:
             self._gradient_backup.restore()
             self._gradients.put_back()
@@ -224,6 +242,8 @@ class SavedState:
         self._attributes.forget_data()
         for backup in (self._backup, self._gradient_backup, self.copy_on_write.backup):
             backup.close()
+        if self.updates is not None:
+            self.updates.close()
 
 
 def _collections_of_older_objects(more: int = 0) -> int:

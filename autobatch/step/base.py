@@ -17,6 +17,7 @@ from autobatch.data.structure import map_leaves, with_own_containers
 from autobatch.distributed.coordinator import ALONE, Coordinator
 from autobatch.distributed.model import WrappedModel
 from autobatch.errors import InvalidArgumentError
+from autobatch.state.saved import SavedState
 from autobatch.step.autograd import zero_backward_from
 from autobatch.step.weights import Weight, check_weight, shares_by
 
@@ -57,6 +58,7 @@ class Step:
         self.join: Callable[[list[Any]], Any] | None = None  # the user's own way to join outputs
         self.pad_value: float | None = None
         self.optimizers: list[Optimizer] = []
+        self.early_optimizers: set[Optimizer] = set()  # those after whose update it was seen to train on
         self.coordinator: Coordinator = ALONE  # of the batch that is being run
         self.found_modules: list[torch.nn.Module] = []  # wrapped ones that it was seen to call, beside the model
         self.in_place_blocks: set[torch.nn.Module] = set()  # those that were seen to change their input in place
@@ -78,6 +80,10 @@ class Step:
 
     def frugal(self) -> AbstractContextManager[object]:
         """Settings of the step's own that save memory and change no result, for when the whole batch does not fit."""
+        return nullcontext()
+
+    def recording_updates(self, state: SavedState) -> AbstractContextManager[object]:
+        """Tell `state` of the updates that the function makes itself."""
         return nullcontext()
 
     def forward_and_loss(self, batch: Batch) -> tuple[Any, Tensor | None]:

@@ -4,25 +4,26 @@ from __future__ import annotations
 
 import functools
 from collections.abc import Callable
-from contextlib import ExitStack
+from contextlib import AbstractContextManager, ExitStack
 from typing import Any
 
 from torch.optim import Optimizer
 
 from autobatch.data.micro_batches import Batch
 from autobatch.data.structure import tensors_in
-from autobatch.distributed.coordinator import ALONE, Coordinator
 from autobatch.distributed.model import WrappedModel
 from autobatch.patching import patched
 from autobatch.state.optimizers import plain_optimizer
 from autobatch.state.reachable import objects_near
+from autobatch.state.saved import SavedState
 from autobatch.step.autograd import on_backward, zero_backward_from
 from autobatch.step.base import Step, current_trial, detached
 from autobatch.step.update import raise_if_interrupted
+from autobatch.torch_internals import nodes_made
 
 
 class CustomStep(Step):
-    """A step whose updates stand once they are made, so that each micro-batch is a step of its own."""
+    """A step that makes its own updates, so that each micro-batch is a step of its own."""
 
     is_atomic = False
 
@@ -30,24 +31,37 @@ class CustomStep(Step):
         super().__init__(model, function)
         optimizers = optimizers + [thing for thing in objects_near([function]) if isinstance(thing, Optimizer)]
         self.optimizers = list({id(each): each for each in map(plain_optimizer, optimizers)}.values())
+        self.state: SavedState | None = None  # of the attempt
+        self._nodes_at_update: dict[Optimizer, int] = {}  # how many autograd had made, in this call
+
+    def recording_updates(self, state: SavedState) -> AbstractContextManager[object]:
+        return patched(self, "state", state)
 
     def forward(self, batch: Batch) -> Any:
         batch.updates_made = batch.updates_made or (0,) * len(self.optimizers)
-        coordinator = self.coordinator if current_trial.get() is None else ALONE
+        self._nodes_at_update = {}
         with ExitStack() as stack:
             for index, optimizer in enumerate(self.optimizers):
-                step = functools.partial(_Updates(optimizer, index, batch, coordinator).step, optimizer.step)
+                step = functools.partial(_Updates(self, index, batch).step, optimizer.step)
                 stack.enter_context(patched(optimizer, "step", functools.wraps(optimizer.step)(step)))
             if batch.is_padding:
                 stack.enter_context(on_backward(lambda tensors: zero_backward_from(tensors_in(tensors))))
             return detached(super().forward(batch))
 
+    def begin_update(self, optimizer: Optimizer) -> None:
+        if current_trial.get() is None:
+            self.coordinator.check()  # the gradient may hold a placeholder's zeros, if another rank has failed
+        self.early_optimizers.update(each for each, nodes in self._nodes_at_update.items() if nodes < nodes_made())
+        self._nodes_at_update[optimizer] = nodes_made()
+        if self.state is not None:
+            self.state.begin_update(optimizer)
+
 
 class _Updates:
     """Stands in for one optimizer's `step`, and skips the updates that these rows have already caused."""
 
-    def __init__(self, optimizer: Optimizer, index: int, batch: Batch, coordinator: Coordinator) -> None:
-        self._optimizer, self._index, self._batch, self._coordinator = optimizer, index, batch, coordinator
+    def __init__(self, owner: CustomStep, index: int, batch: Batch) -> None:
+        self._owner, self._optimizer, self._index, self._batch = owner, owner.optimizers[index], index, batch
         self._calls = 0
         self._has_begun = False
 
@@ -67,6 +81,8 @@ class _Updates:
             if self._has_begun:
                 raise_if_interrupted(error, [self._optimizer])
             raise
+        if self._owner.state is not None:
+            self._owner.state.end_update(self._optimizer)
         self._batch.updates_made = (*made[: self._index], self._calls, *made[self._index + 1 :])
         return result
 
@@ -77,5 +93,5 @@ class _Updates:
         return loss
 
     def _begin(self) -> None:
-        self._coordinator.check()  # the gradient may hold a placeholder's zeros, if another rank has failed
+        self._owner.begin_update(self._optimizer)
         self._has_begun = True

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import functools
 import math
+import sys
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from itertools import chain
@@ -100,8 +101,9 @@ class Joiner:
         return sum(outputs[1:], outputs[0])
 
     def _concatenate(self, outputs: Sequence[Any], axis: int, path: Path) -> Any:
-        if not isinstance(outputs[0], Tensor):
-            return self._concatenate([torch.from_numpy(output) for output in outputs], axis, path).numpy()
+        is_tensor = isinstance(outputs[0], Tensor)
+        if not is_tensor and type(outputs[0]).__name__ != "ndarray":
+            raise NotExact(f"{name_of(path, 'output')} is a {type(outputs[0]).__name__}, which holds more than rows")
         if len({output.ndim for output in outputs}) > 1:
             raise NotExact(f"{name_of(path, 'output')} loses its row axis in a micro-batch")
         longest = [max(lengths) for lengths in zip(*(output.shape for output in outputs), strict=True)]
@@ -110,9 +112,15 @@ class Joiner:
             missing = [0 if dim == axis else longest[dim] - length for dim, length in enumerate(output.shape)]
             if any(missing) and self.pad_value is None:
                 raise NotExact(f"{name_of(path, 'output')} differs in more than its rows, and there is no pad_value=")
-            padding = [amount for length in reversed(missing) for amount in (0, length)]
-            padded.append(functional.pad(output, padding, value=self.pad_value) if any(missing) else output)
-        return torch.cat(padded, axis)
+            padded.append(self._padded(output, missing) if any(missing) else output)
+        return torch.cat(padded, axis) if is_tensor else sys.modules["numpy"].concatenate(padded, axis)
+
+    def _padded(self, output: Any, missing: list[int]) -> Any:
+        if not isinstance(output, Tensor):
+            return sys.modules["numpy"].pad(output, [(0, each) for each in missing], constant_values=self.pad_value)
+        return functional.pad(
+            output, [amount for each in reversed(missing) for amount in (0, each)], value=self.pad_value
+        )
 
 
 def whole_divisor(denominator: Denominator, count: float) -> float:

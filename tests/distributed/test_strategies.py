@@ -146,3 +146,18 @@ def test_hundreds_of_micro_batches_add_up_in_bfloat16(name):
         return [each.float() for each in gradients(model) if each is not None]
 
     assert_within_rounding(gradient(1), gradient(None), 0.04)
+
+
+@pytest.mark.ranks(2)
+@pytest.mark.parametrize("name", WRAPPERS)
+@pytest.mark.parametrize("rows", [(16, 16), (16, 3), (16, 1)])
+def test_ranks_agree_on_how_to_run_python_on_the_models_outputs(name, rows):
+    model, net, _ = build(name)
+    step = autobatch.infer_step(model, exact=True)(lambda batch: [2 * x for x in model(batch)[:, 0].tolist()])
+    for call in range(3):
+        batch = batch_for(call, rows=rows[dist.get_rank()])
+        with on_rank(0, net.units[2].up, above=4) as fault:
+            output = step(batch)
+        assert call or any(everyones(fault.fired))
+        with torch.no_grad():
+            torch.testing.assert_close(torch.tensor(output), 2 * model(batch)[:, 0])

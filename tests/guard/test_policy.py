@@ -213,3 +213,11 @@ def test_a_first_failure_collects_only_young_garbage_and_a_second_all():
         with mock.patch.object(gc, "collect", wraps=gc.collect) as collect:
             twins.step(batch_of(8))
         assert (mock.call(2) in collect.call_args_list) == expected
+
+
+def test_the_log_gives_the_batchs_rows_where_only_the_whole_batch_can_run():
+    model = nn.Linear(5, 3)
+    step = autobatch.train_step(model, exact=True)(lambda batch: model(batch).std(0).sum())
+    with inject_oom(model, times=2) as fault, logged() as log, pytest.raises(autobatch.NothingFitsError):
+        step(torch.randn(20, 5))
+    assert (fault.fired, sum("smallest micro-batch size, 20; trying 20" in line for line in log)) == (2, 1)

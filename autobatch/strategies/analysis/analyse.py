@@ -13,18 +13,27 @@ from torch import nn
 from torch.nn.utils.rnn import PackedSequence
 
 from autobatch.data import layouts
-from autobatch.data.costliest import cost_of, extents_of
 from autobatch.data.differences import differing_rows
 from autobatch.data.micro_batches import Batch
-from autobatch.data.padding import lengths_of
-from autobatch.data.structure import Path, leaves
+from autobatch.data.structure import Path, is_array, leaves
 from autobatch.recovery.attempt import retry_once
 from autobatch.recovery.oom import is_oom
 from autobatch.state.saved import SavedState
 from autobatch.step.base import Step
 from autobatch.strategies.analysis import operators
-from autobatch.strategies.analysis.checks import compare_with_full_size, compare_with_parts
-from autobatch.strategies.analysis.chunkable import Chunking, Signature, bytes_outside, find_chunkable
+from autobatch.strategies.analysis.checks import (
+    compare_with_full_size,
+    compare_with_parts,
+    ignores_padding,
+    rows_to_compare,
+)
+from autobatch.strategies.analysis.chunkable import (
+    Chunking,
+    Signature,
+    bytes_outside,
+    find_chunkable,
+    works_on_models_outputs,
+)
 from autobatch.strategies.analysis.dataflow import Dataflow
 from autobatch.strategies.analysis.outputs import OutputReader
 from autobatch.strategies.analysis.pair import Sizes
@@ -37,7 +46,7 @@ from autobatch.strategies.unwatched import modules_without
 from autobatch.torch_internals import gradient_hooks_of
 
 _MOST_LAYOUTS, _MOST_OPERATORS = 64, 5000  # of which further layouts are tried
-_MOST_ROWS_TRIED, _MOST_ROWS_MEASURED = 4, 256
+_MOST_ROWS_TRIED = 4
 
 
 @dataclass
@@ -59,6 +68,9 @@ class Analysis:
     ignores_padding: bool = False
     hidden_write: Path | None = None
     operators: int = 0
+    # What could not be followed outside the model, although a few rows gave the same outputs together as apart.
+    doubt: Reason | None = None
+    tries_chunks_first: bool = False  # because of that, until they turn out not to fit
     # Values outside torch that were the same in all rows, and so showed nothing.
     unvaried: frozenset[Path] = frozenset()
 
@@ -182,34 +194,32 @@ def _analyse_layout(step: Step, batch: Batch, state: SavedState, first_row: int)
     # What Python or NumPy works out from the batch shows only in the tensors that come of it, for rows that differ.
     differing = differing_rows(batch) if any(op.name == "lift_fresh" for op in large.trace.ops) else {}
     analysis.unvaried = frozenset(path for path, rows in differing.items() if rows is None)
+    is_strict = bool(doubts) and not is_users and works_on_models_outputs(large.trace, chunkable())
+    analysis.tries_chunks_first = is_strict and bool(chunkable())
+    analysis.doubt = None if is_users else reader.made_outside or (doubts[0] if is_strict else None)
+    plain_outputs = large.plain_outputs()
+    may_sort = bool(doubts) or any(type(op.result) is list or is_array(op.result) for op in large.trace.ops)
     del runs, first, small, large
-    compared = _rows_to_compare(batch, size, row, 2 if doubts else 1) if not is_fake or doubts or with_gradients else []
+    compared = (
+        rows_to_compare(batch, size, row, 2 if doubts else 1, may_sort)
+        if not is_fake or doubts or with_gradients
+        else []
+    )
     for one, other in sorted(set(filter(None, differing.values()))):
         compared += [batch.take([a] * size + [b] * size) for a, b in ((one, other), (other, one))]
     for rows in compared:
         problem = compare_with_parts(
-            runner, step, rows, size, rules, with_gradients=with_gradients, must_run=bool(doubts)
+            runner, step, rows, size, rules, with_gradients=with_gradients, must_run=bool(doubts), is_strict=is_strict
         )
         if problem is not None:
             analysis.reason = problem._replace(text=doubts[0].text) if doubts and problem.is_certain else problem
             break
     if analysis.reason is None and not doubts and not is_users:
-        analysis.reason = compare_with_full_size(runner, batch, row, traces[2], sizes.large)
+        analysis.reason = compare_with_full_size(runner, batch, row, traces[2], plain_outputs, sizes.large)
     analysis.expected = None if doubts else analysis.expected
     if analysis.reason is None and step.may_group_by_length and analysis.output.how in ("sum", "mean"):
-        analysis.ignores_padding = _ignores_padding(runner, step, batch, size, rules)
+        analysis.ignores_padding = ignores_padding(runner, step, batch, size, rules)
     return analysis
-
-
-def _ignores_padding(runner: Runner, step: Step, batch: Batch, size: int, rules: tuple[Rule, Rule]) -> bool:
-    """Whether the shortest row is seen to count for the same without its padding as it does beside the longest."""
-    if batch.layout is None or len(lengths := lengths_of(batch.data) or ()) != batch.rows:
-        return False
-    pair = batch.take([lengths.index(max(lengths))] * size + [lengths.index(min(lengths))] * size)
-    pair.is_grouped = True
-    longest, shortest = pair.split(size)
-    is_trimmed = shortest.cost < longest.cost
-    return is_trimmed and not compare_with_parts(runner, step, pair, size, rules, with_gradients=True, must_run=True)
 
 
 def _trace(runner: Runner, batch: Batch, sizes: Sizes, is_fake: bool, first_row: int) -> tuple[list[Run], int]:
@@ -337,17 +347,3 @@ def _state_reasons(step: Step, runs: list[Run], state: SavedState) -> list[Reaso
             Reason("a hook runs whenever a gradient has been accumulated, which must be once for each batch")
         )
     return sorted(reasons, key=lambda reason: "statistics" not in reason.text)
-
-
-def _rows_to_compare(batch: Batch, size: int, row: int, count: int) -> list[Batch]:
-    """Small batches of different rows: the costliest with the cheapest, where they differ."""
-    if batch.splitter.split is not None:
-        return batch.split(2 * size)[:count]
-    measured = batch.complete_rows()[:: batch.rows // _MOST_ROWS_MEASURED + 1]
-    order = sorted(measured, key=lambda each: each != row)
-    if batch.layout and not batch.layout.is_rectangular(batch.inputs):
-        order.sort(key=lambda each: cost_of(extents_of(batch.take([each]).data)))
-    return [
-        batch.take([order[index % len(order)]] * size + [order[-1 - index % len(order)]] * size)
-        for index in range(count)
-    ]

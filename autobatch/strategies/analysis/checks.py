@@ -7,9 +7,12 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from autobatch.data.costliest import cost_of, extents_of
 from autobatch.data.micro_batches import Batch
-from autobatch.data.structure import children, is_array
+from autobatch.data.padding import lengths_of
+from autobatch.data.structure import Path, children, is_array, name_of
 from autobatch.errors import InvalidArgumentError
+from autobatch.state.arrays import is_ndarray
 from autobatch.step.base import Step
 from autobatch.strategies.analysis import operators
 from autobatch.strategies.analysis.pair import IRREGULAR, Sizes
@@ -22,8 +25,21 @@ from autobatch.strategies.observer import Observer, places_of
 
 # The parts are back-propagated at another scale than the whole, which shows a hook that clips or normalises.
 _PARTS_SCALE = 64.0
-_MOST_ROWS = 4096
+_MOST_ROWS, _MOST_ROWS_MEASURED = 4096, 256
 _UNCHECKED = Reason("there was no memory to check what the step does outside torch's own operators", False)
+
+
+def rows_to_compare(batch: Batch, size: int, row: int, count: int, may_sort: bool) -> list[Batch]:
+    """Small batches of different rows: the costliest with the cheapest, where they differ."""
+    if batch.splitter.split is not None:
+        return batch.split(2 * size)[:count]
+    measured = batch.complete_rows()[:: batch.rows // _MOST_ROWS_MEASURED + 1]
+    order = sorted(measured, key=lambda each: each != row)
+    if batch.layout and not batch.layout.is_rectangular(batch.inputs):
+        order.sort(key=lambda each: cost_of(extents_of(batch.take([each]).data)))
+    pairs = [(order[index % len(order)], order[-1 - index % len(order)]) for index in range(count)]
+    pairs += [pairs[0][::-1]] if may_sort else []  # code that sorts the rows changes nothing in one of the two orders
+    return [batch.take([one] * size + [other] * size) for one, other in pairs]
 
 
 def compare_with_parts(
@@ -35,8 +51,12 @@ def compare_with_parts(
     *,
     with_gradients: bool,
     must_run: bool,
+    is_strict: bool = False,
 ) -> Reason | None:
-    """Why the rows of `whole` give something else than they do in parts of this size, if they do."""
+    """Why the rows of `whole` give something else than they do in parts of this size, if they do.
+
+    In low precision, rounding may change which score is the highest. Whole numbers must then agree only if `is_strict`.
+    """
     loss_rule, output_rule = rules
     observer = Observer(None, loss_rule.denominators | output_rule.all_denominators(), has_wrappers=False)
     parts = whole.split(size)
@@ -57,20 +77,29 @@ def compare_with_parts(
             together, apart, step.shares(parts) or _shares(joiner, loss_rule), tolerance
         ):
             return Reason("rows give another loss or gradient together than they do apart")
-        if (
-            step.join is None
-            and not step.has_weight
-            and not _agree(
-                together.output, joiner.join([run.output for run in apart], output_rule), tolerance, output_rule
-            )
-        ):
-            return Reason("rows give other outputs together than they do apart")
+        if step.join is None and not step.has_weight:
+            joined = joiner.join([run.output for run in apart], output_rule)
+            if not _agree(together.output, joined, tolerance, output_rule, is_strict=is_strict):
+                return Reason("rows give other outputs together than they do apart")
     except (NotExact, InvalidArgumentError) as problem:
         return Reason(str(problem))
     return None
 
 
-def compare_with_full_size(runner: Runner, batch: Batch, row: int, few: Trace, rows_of_few: int) -> Reason | None:
+def ignores_padding(runner: Runner, step: Step, batch: Batch, size: int, rules: tuple[Rule, Rule]) -> bool:
+    """Whether the shortest row is seen to count for the same without its padding as it does beside the longest."""
+    if batch.layout is None or len(lengths := lengths_of(batch.data) or ()) != batch.rows:
+        return False
+    pair = batch.take([lengths.index(max(lengths))] * size + [lengths.index(min(lengths))] * size)
+    pair.is_grouped = True
+    longest, shortest = pair.split(size)
+    is_trimmed = shortest.cost < longest.cost
+    return is_trimmed and not compare_with_parts(runner, step, pair, size, rules, with_gradients=True, must_run=True)
+
+
+def compare_with_full_size(
+    runner: Runner, batch: Batch, row: int, few: Trace, outputs_of_few: dict[Path, Any], rows_of_few: int
+) -> Reason | None:
     """Why the step would do something else on many rows than on a few, as `max(len(batch), 8)` does, if it would.
 
     Only shapes are worked out. If the step cannot run that way, nothing is learnt.
@@ -84,6 +113,10 @@ def compare_with_full_size(runner: Runner, batch: Batch, row: int, few: Trace, r
     are_numbers_real = not run.trace.runner.made_up_numbers
     if are_numbers_real and (differing := places_of(few.ops) ^ places_of(run.trace.ops)):
         return Reason(f"the code at {min(str(site) for site, _ in differing)} runs only for some numbers of rows")
+    for path, full in run.plain_outputs().items() if are_numbers_real else ():
+        value = outputs_of_few.get(path, full)
+        if value != full and not (type(full) is type(value) is int and sizes.grows(value, full)):
+            return Reason(f"{name_of(path, 'output')} depends on the number of rows, and not as a sum does")
     earlier = {op.key: op for op in few.ops if not (op.key[0].is_harmless or op.is_wrappers_own)}
     for op in run.trace.ops:
         if (other := earlier.get(op.key)) is not None and op.name in (*operators.TAKE_NUMBERS, "sum", "mean"):
@@ -131,22 +164,24 @@ def _tolerance(run: Run) -> float:
     return 1e-2 if torch.cuda.is_initialized() else 1e-3  # convolutions there round to TensorFloat-32
 
 
-def _agree(whole: Any, joined: Any, tolerance: float, rule: Rule | None = None) -> bool:
+def _agree(whole: Any, joined: Any, tolerance: float, rule: Rule | None = None, *, is_strict: bool = False) -> bool:
     if rule is not None and rule.how in ("none", "guess"):
         return True
     if (entries := children(whole)) is not None:
         others, fields = children(joined) or {}, rule.fields if rule else {}
         return entries.keys() == others.keys() and all(
-            _agree(entries[k], others[k], tolerance, fields.get(k)) for k in entries
+            _agree(entries[k], others[k], tolerance, fields.get(k), is_strict=is_strict) for k in entries
         )
     if not (isinstance(whole, float) or is_array(whole)):
         return whole is joined or bool(whole == joined)
-    a, b = (torch.as_tensor(each).cpu() for each in (whole, joined))
+    if is_ndarray(whole) and whole.dtype.kind not in "biuf":  # such as strings, which torch cannot hold
+        return bool(whole.tolist() == joined.tolist())
+    # torch takes no array with negative strides, and compares no sparse tensors.
+    a, b = (torch.as_tensor(x.copy() if is_ndarray(x) else x).cpu().to_dense() for x in (whole, joined))
     if a.shape != b.shape:
         return False
     if not (a.is_floating_point() and a.numel()):
-        # Rounding may change which score is the highest, and the operators were seen to treat rows apart.
-        return a.equal(b) or tolerance > 1e-3
+        return a.equal(b) or (tolerance > 1e-3 and not is_strict)
     is_known: Tensor = a.isfinite()  # where the whole batch's value is not a number, there is nothing to compare
     a, b = a[is_known].double(), b[is_known].double()
     return not a.numel() or bool((a - b).abs().max() <= tolerance * a.abs().max() + 1e-6)

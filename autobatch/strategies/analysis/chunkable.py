@@ -83,6 +83,18 @@ def bytes_outside(chunkable: Collection[nn.Module], small: Trace, large: Trace, 
     return 2 * total
 
 
+def works_on_models_outputs(trace: Trace, chunkable: Collection[nn.Module]) -> bool:
+    """Whether what the analysis could not follow lies around the model, and not in it or in a loop that feeds it."""
+    outermost, end = [], 0
+    for call in sorted(trace.calls, key=lambda call: (call.start, -(call.stop or 0))):
+        if call.start >= end and any(True for _ in call.module.parameters()):
+            outermost.append(call.module)
+            end = call.stop or end
+    unchunked = [each for each in outermost if each not in chunkable and list(each.children())]
+    leaves_torch = any(not (op.outputs or op.is_for_show) for op in trace.ops[end:])
+    return not unchunked or (leaves_torch and len(set(unchunked)) == len(unchunked))
+
+
 def _is_worth_chunking(module: nn.Module) -> bool:
     """A single layer keeps nothing but its input. Chunks would repeat the collectives of units inside a module."""
     is_layer = type(module).__module__.startswith("torch.nn") and not list(module.children())

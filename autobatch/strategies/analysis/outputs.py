@@ -24,6 +24,7 @@ class OutputReader:
         self.returned_exports: set[int] = set()
         # Whether only values for single rows, or values that are the same for any rows, were seen.
         self.is_per_row = True
+        self.made_outside: Reason | None = None  # for the first list or array that Python or NumPy has made
 
     def rule_for(self, small: Any, large: Any, path: Path = ()) -> Rule:
         sizes = self._flow.sizes
@@ -34,8 +35,8 @@ class OutputReader:
             )
         if is_array(large) and large.ndim and is_array(small):
             exported = [pair.inputs[0].value for pair in self._flow.exports if pair.large.result is large]
-            outside = Value(Kind.MIXED, reason=Reason(f"{name_of(path, 'output')} is worked out outside torch", False))
-            return self._for_value(exported[0] if exported else outside, small.shape, large.shape, path)
+            value = exported[0] if exported else Value(Kind.MIXED, reason=self._note_made_outside(path))
+            return self._for_value(value, small.shape, large.shape, path)
         if (
             is_sequence(large)
             and is_sequence(small)
@@ -62,7 +63,7 @@ class OutputReader:
                 pair.inputs[0],
                 [[id(x) for _, x in leaves(each)] for each in (pair.large.result, items)],
             )
-            if identities[0] == identities[1]:  # it is what `tolist()` returned
+            if pair.large.is_returned and identities[0] == identities[1]:
                 self._for_value(source.value, pair.small.arguments["self"].shape, source.ref.shape, path)
                 return
         sources = [
@@ -73,7 +74,13 @@ class OutputReader:
             for value in sources
             if value.kind is not Kind.ROWS
         ]
-        self.reasons += doubts or [self._misalignment or Reason("the step makes its results outside torch", False)]
+        reason = self._note_made_outside(path)
+        self.reasons += doubts or [self._misalignment or reason]
+
+    def _note_made_outside(self, path: Path) -> Reason:
+        reason = Reason(f"{name_of(path, 'output')} is worked out outside torch", False)
+        self.made_outside = self.made_outside or reason
+        return reason
 
     def _for_plain(self, small: Any, large: Any, path: Path) -> Rule:
         if isinstance(large, type) and large.__module__.startswith("transformers.") and "Cache" in large.__name__:
@@ -98,6 +105,9 @@ class OutputReader:
             set() if type(large) is int and large == self._flow.sizes.large else {p.inputs[0].value for p in exports}
         )
         is_linear = all(each.kind is Kind.SUM and all(d.is_by_rows for d in each.denominators) for each in values)
+        if is_growing and any(each.denominators for each in values):  # on copies of a row, any function of a mean grows
+            means = [pair.large.result for pair in exports if isinstance(pair.large.result, float)]
+            is_linear &= any(_is_whole_multiple(large, each) for each in [*means, sum(means)])
         if is_growing and is_linear and not self._misalignment:
             self.returned_exports.update(map(id, exports if values else ()))
             return Rule("sum")
@@ -122,6 +132,10 @@ class OutputReader:
             self.is_per_row &= has_rows
             self.reasons.append(value.reason or Reason(f"{name} cannot be put together from its parts"))
         return Rule("cat", axis) if has_rows and axis is not None else Rule("guess")
+
+
+def _is_whole_multiple(value: float, unit: float) -> bool:
+    return math.isclose(value, round(value / unit) * unit) if unit and math.isfinite(value / unit) else not value
 
 
 def _is_same(a: Any, b: Any) -> bool:

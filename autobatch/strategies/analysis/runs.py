@@ -59,6 +59,10 @@ class Run:
     gradients: Tensor | None = None  # a row of a few elements for each
     changes: dict[nn.Module, list[tuple[str, bool]]] = field(default_factory=dict)  # names, and if they held rows
 
+    def plain_outputs(self) -> dict[Path, Any]:
+        """The whole numbers, flags and strings in the output."""
+        return {path: value for path, value in leaves(self.output) if type(value) in (bool, int, str)}
+
 
 class _SavedTensorNeeded(Exception):
     """The step differentiates inside its forward pass, as a gradient penalty does."""
@@ -127,6 +131,8 @@ class Runner:
         with on_backward(_stop), inlined, trace.recording(modules), watch():
             output = self._step.forward(batch)
             loss = self._step.loss_of(output)
+        for op in trace.ops:
+            op.is_returned = type(op.result) is list and _holds(output, op.result)
         run.described_output = map_leaves(lambda leaf: _described(leaf, trace), output)
         run.output, run.is_finished = map_leaves(lambda x: x.detach() if isinstance(x, Tensor) else x, output), True
         if loss is None:
@@ -198,6 +204,10 @@ def _noting_hidden_writes(run: Run, batch: Batch, own: Batch) -> Iterator[None]:
             )
         ):
             run.hidden_write = path
+
+
+def _holds(node: Any, wanted: object) -> bool:
+    return node is wanted or any(_holds(each, wanted) for each in (children(node) or {}).values())
 
 
 def _described(leaf: Any, trace: Trace) -> Any:

@@ -79,6 +79,7 @@ class Op:
     is_grad_enabled: bool = False
     random_state: int | None = None  # for a random operator, a hash of its generator's state
     result: Any = None
+    is_returned: bool = False  # the step's output holds that very list, and not one made from it
 
     def inputs(self) -> list[tuple[str, Ref]]:
         listed = ((name, value if type(value) is list else [value]) for name, value in self.arguments.items())

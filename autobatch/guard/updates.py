@@ -1,0 +1,58 @@
+"""Watching the updates inside an attempt: a custom step's, and those of an optimizer run from a gradient hook."""
+
+from __future__ import annotations
+
+from contextlib import ExitStack
+from functools import cached_property
+
+from torch.optim import Optimizer
+from torch.optim.optimizer import register_optimizer_step_pre_hook
+
+from autobatch.data.micro_batches import Batch
+from autobatch.errors import UpdateInterruptedError
+from autobatch.state.optimizers import parameters_of
+from autobatch.state.saved import SavedState
+from autobatch.step.base import Step
+from autobatch.strategies.errors import NotExact
+
+
+class WatchedUpdates:
+    """Inside it, updates of the step's parameters are noted, also those that the step does not keep track of."""
+
+    def __init__(self, step: Step, state: SavedState, batch: Batch, *, is_split: bool) -> None:
+        self._step, self._state, self._batch, self._is_split = step, state, batch, is_split
+        self._made_before, self._stack = batch.updates_made, ExitStack()
+        self._optimizer_name: str | None = None
+
+    def __enter__(self) -> None:
+        self._stack.enter_context(register_optimizer_step_pre_hook(self._note))
+        self._stack.enter_context(self._step.recording_updates(self._state))
+
+    def __exit__(self, *_: object) -> None:
+        self._stack.close()
+
+    def _note(self, optimizer: Optimizer, *_: object) -> None:
+        is_tracked = not self._step.is_atomic and any(optimizer is each for each in self._step.optimizers)
+        if is_tracked or self._parameter_ids.isdisjoint(map(id, parameters_of([optimizer]))):
+            return
+        if self._is_split:
+            raise NotExact("an optimizer steps during the backward pass, which must be once for each batch")
+        self._optimizer_name = type(optimizer).__name__
+        self._state.begin_update(optimizer)
+
+    @cached_property
+    def _parameter_ids(self) -> set[int]:
+        return set(map(id, self._state.parameters()))
+
+    def standing_after_failure(self, message: str) -> list[Optimizer]:
+        """The optimizers whose updates were not undone. The retry will skip those, and make the others again."""
+        if self._optimizer_name is not None:
+            raise UpdateInterruptedError(
+                f"Memory ran out after {self._optimizer_name} had stepped inside the step, as from a gradient hook. "
+                "That cannot be undone, so only some weights are updated: reload the last checkpoint. Give the "
+                f"optimizer to the decorator instead, or use a smaller batch. The error was: {message}"
+            )
+        if self._state.updates is not None and (standing := self._state.updates.standing):
+            return standing
+        self._batch.updates_made = self._made_before
+        return []

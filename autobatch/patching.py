@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import functools
 import threading
-import types
 from collections.abc import Callable
 from contextlib import ExitStack
 from itertools import count
@@ -47,16 +46,6 @@ def wrap(patches: ExitStack, owner: object, name: str, wrapper: Callable[..., An
     patches.enter_context(
         patched(owner, name, functools.update_wrapper(functools.partial(wrapper, method), method, updated=()))
     )
-
-
-def as_method(module: Any, function: Callable[..., Any]) -> Callable[..., Any]:
-    """A stand-in for the module's `forward` that looks like it, for libraries that read its signature."""
-
-    @functools.wraps(type(module).forward)
-    def forward(_: object, *args: Any, **kwargs: Any) -> Any:
-        return function(*args, **kwargs)
-
-    return types.MethodType(forward, module)
 
 
 def for_this_thread(hook: Callable[..., None]) -> Callable[..., None]:

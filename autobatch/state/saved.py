@@ -92,7 +92,8 @@ class SavedState:
         attributes.add(self.objects.tensors if self.objects else ())
         attributes.add(chain.from_iterable([table.values() for table in filter(None, inventory.buffer_tables)]))
         attributes.add([scaler_stages(scaler) for scaler in inventory.scalers if scaler.is_enabled()])
-        for owner in (*inventory.lazy_modules, *self._helpers()):
+        scalers = inventory.scalers if self.updates is not None else []  # such a step also updates their scale
+        for owner in (*inventory.lazy_modules, *scalers, *self._helpers()):
             attributes.add_object(owner)
         self._save_what_is_assigned_to()
         copied = [x for x in attributes.tensors if not (x.requires_grad or is_lazy(x)) and x.numel() <= SMALL_ELEMENTS]

@@ -12,7 +12,7 @@ import torch
 from torch import nn
 
 from autobatch.distributed.model import is_wrapper_module, unwrapped
-from autobatch.patching import as_method, patched
+from autobatch.strategies.forwards import Forward, replaced_forward
 from autobatch.strategies.recompute import Recompute
 
 _FEWEST_LAYERS = 4  # in a row, for segments of them to save anything
@@ -23,7 +23,7 @@ def checkpointed(roots: list[nn.Module], recompute: Recompute, *, is_nested: boo
     """Checkpoint the outermost blocks of these models or, if `is_nested`, also the blocks within blocks."""
     with ExitStack() as stack:
         for module, forward in _replacements(roots, recompute, is_nested=is_nested):
-            stack.enter_context(patched(module, "forward", as_method(module, forward)))
+            stack.enter_context(replaced_forward(module, forward))
         yield
 
 
@@ -90,14 +90,15 @@ def _segmented(module: nn.Module, recompute: Recompute) -> Callable[[Any], Any] 
     return forward
 
 
-class Recomputed:
+class Recomputed(Forward):
     """A block's `forward` under activation checkpointing."""
 
     def __init__(self, block: nn.Module, forward: Callable[..., Any], recompute: Recompute) -> None:
-        self._block, self.__wrapped__, self._recompute = block, forward, recompute
+        super().__init__(block, forward)
+        self._recompute = recompute
 
-    def __call__(self, *args: Any, **kwargs: Any) -> Any:
-        return self._recompute(self.__wrapped__, list(self._block.modules()), args, kwargs)
+    def run(self, /, *args: Any, **kwargs: Any) -> Any:
+        return self._recompute(self.__wrapped__, list(self._module.modules()), args, kwargs)
 
 
 def blocks_of(module: nn.Module) -> list[nn.Module]:

@@ -15,10 +15,10 @@ from torch import Tensor, nn
 
 from autobatch.data.micro_batches import Batch
 from autobatch.data.structure import Path, leaves, map_with_paths, once_for_each_array, tensor_like
-from autobatch.patching import as_method, patched
 from autobatch.strategies.analysis.chunkable import Chunking, Signature, signature_of
 from autobatch.strategies.analysis.sites import current_site
 from autobatch.strategies.errors import NotExact
+from autobatch.strategies.forwards import replaced_forward
 from autobatch.strategies.observer import Observer
 from autobatch.strategies.recompute import Recompute
 from autobatch.strategies.same_state import FrozenWeights, SameNumbers
@@ -60,9 +60,7 @@ def chunked(
 
     with ExitStack() as stack:
         for module in modules:
-            stack.enter_context(
-                patched(module, "forward", as_method(module, partial(in_chunks, module, module.forward)))
-            )
+            stack.enter_context(replaced_forward(module, partial(in_chunks, module, module.forward)))
         yield
 
 

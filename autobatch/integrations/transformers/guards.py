@@ -14,10 +14,11 @@ from autobatch.distributed.model import WrappedModel
 from autobatch.guard.loop import Guard
 from autobatch.guard.policy import MicroBatchPolicy
 from autobatch.integrations.transformers.steps import MethodStep, PredictionStep, TrainingStep
-from autobatch.patching import as_method, patched
+from autobatch.patching import patched
 from autobatch.settings import GuardSettings
 from autobatch.step.base import Step
 from autobatch.step.weights import Weight
+from autobatch.strategies.forwards import replaced_forward
 
 
 class Guards:
@@ -86,7 +87,9 @@ class Guards:
             return
         for method in filter(partial(hasattr, model), ("generate", "forward")):
             guarded = partial(self._call, f"{name}.{method}", model, getattr(model, method))
-            stack.enter_context(patched(model, method, as_method(model, guarded) if method == "forward" else guarded))
+            stack.enter_context(
+                replaced_forward(model, guarded) if method == "forward" else patched(model, method, guarded)
+            )
 
     def _call(self, name: str, model: nn.Module, method: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
         if self._is_inside or (torch.is_grad_enabled() and name.endswith("forward")):

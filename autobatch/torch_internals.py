@@ -36,7 +36,7 @@ require(torch, "_C._has_storage _C._storage_Use_Count _C.DisableTorchFunction nn
 require(torch.utils, "_python_dispatch.TorchDispatchMode _python_dispatch.is_traceable_wrapper_subclass")
 require(torch.utils, "_python_dispatch._get_current_dispatch_mode")
 require(torch._C, "_get_dispatch_mode _TorchDispatchModeKey.FAKE _autograd._get_current_graph_task_keep_graph")
-require(torch.autograd, "_get_sequence_nr")
+require(torch, "autograd._get_sequence_nr autograd.forward_ad._current_level _C._are_functorch_transforms_active")
 require(Tensor, "_version _fix_weakref _base _indices _values _backward_hooks _post_accumulate_grad_hooks")
 require(type("Function", (torch.autograd.Function,), {}), "_backward_cls._forward_cls")
 require(UntypedStorage, "_cdata")
@@ -57,6 +57,11 @@ base_of: Callable[[Tensor], Tensor | None] = operator.attrgetter("_base")
 submodules_of: Callable[[nn.Module], dict[str, Any]] = operator.attrgetter("_modules")
 own_parameters_of: Callable[[nn.Module], dict[str, Any]] = operator.attrgetter("_parameters")
 own_buffers_of: Callable[[nn.Module], dict[str, Any]] = operator.attrgetter("_buffers")
+
+
+def is_inside_transform() -> bool:
+    """Whether `torch.func` or forward-mode differentiation is at work. Their tensors are invalid once it has ended."""
+    return torch._C._are_functorch_transforms_active() or torch.autograd.forward_ad._current_level >= 0
 
 
 def sparse_parts(tensor: Tensor) -> tuple[Tensor, Tensor]:

@@ -24,4 +24,10 @@ class NeedsCountsFirst(NotExact):
 
 
 def is_from_recomputing(kind: type[BaseException], message: str) -> bool:
-    return issubclass(kind, CannotRecompute | CheckpointError) or "modified by an inplace operation" in message
+    is_changed = "modified by an inplace operation" in message
+    return issubclass(kind, CannotRecompute | CheckpointError) or is_changed or is_from_saved_tensor_hooks(message)
+
+
+def is_from_saved_tensor_hooks(message: str) -> bool:
+    """`torch.func.grad` and its kin refuse to run under the hooks by which activations are dropped or offloaded."""
+    return "support saved tensor hooks" in message

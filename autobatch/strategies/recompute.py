@@ -21,7 +21,7 @@ from autobatch.state.reachable import objects_near
 from autobatch.state.rng import RandomGenerators, is_generator
 from autobatch.strategies.errors import CannotRecompute, ChangesInput
 from autobatch.strategies.samples import OutputSamples
-from autobatch.torch_internals import base_of, is_graph_retained, version_of
+from autobatch.torch_internals import base_of, is_graph_retained, is_inside_transform, version_of
 
 
 class _Slot:
@@ -93,6 +93,8 @@ class Recompute:
             return function(*args, **kwargs)
         if torch.compiler.is_compiling():  # the compiler traces the function once, so no effect can happen twice
             return checkpoint(lambda *given: function(*given, **kwargs), *args, use_reentrant=False)
+        if is_inside_transform():  # backward would come too late to run it again
+            return function(*args, **kwargs)
         tensors: list[Tensor] = []
         passes = count()
         template = map_leaves(lambda leaf: _take_out(leaf, tensors), (args, kwargs))

@@ -23,6 +23,8 @@ PERMUTATIONS = _names("permute transpose t")
 FACTORIES = _names(
     "zeros ones full scalar_tensor zeros_like ones_like full_like new_zeros new_ones new_full zero _efficientzerotensor"
 )
+# Forward-mode differentiation asks these. They read no values.
+SHAPE_COMPARISONS = _names("is_same_size _has_same_storage_numel")
 UNINITIALIZED = _names("empty empty_like new_empty empty_strided new_empty_strided")
 RANDOM_FACTORIES = _names("rand randn randint rand_like randn_like randint_like uniform exponential random geometric")
 # Beside those that torch tags as pointwise.

@@ -36,6 +36,7 @@ from autobatch.step.autograd import on_backward
 from autobatch.step.base import Step, TrialRun, current_trial
 from autobatch.strategies.analysis.backward import has_custom_function, reentrant_checkpoints_inlined
 from autobatch.strategies.analysis.trace import Ref, Trace, TraceStopped
+from autobatch.strategies.errors import is_from_saved_tensor_hooks
 from autobatch.torch_internals import base_of, is_fake, version_of
 
 _SAMPLED_ELEMENTS = 64
@@ -160,7 +161,12 @@ class Runner:
             stack.enter_context(register_optimizer_step_pre_hook(lambda *_: _stop() if current_trial.get() else None))
             if not keeps_activations:
                 stack.enter_context(torch.autograd.graph.saved_tensors_hooks(lambda _: None, refuse))
-            yield
+            try:
+                yield
+            except RuntimeError as error:
+                if not keeps_activations and is_from_saved_tensor_hooks(str(error)):
+                    raise _SavedTensorNeeded from None
+                raise
 
 
 def _stop(_: object = None) -> NoReturn:

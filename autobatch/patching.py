@@ -10,6 +10,8 @@ from itertools import count
 from typing import Any
 from weakref import WeakSet
 
+from torch.compiler import is_dynamo_compiling
+
 _ABSENT = object()
 _lock = threading.RLock()
 _active: WeakSet[patched] = WeakSet()  # weak, so that a patch that is never ended keeps no model alive
@@ -49,6 +51,9 @@ def wrap(patches: ExitStack, owner: object, name: str, wrapper: Callable[..., An
 
 
 def for_this_thread(hook: Callable[..., None]) -> Callable[..., None]:
-    """A module's hook that ignores the calls of other threads, which may share the model, as in a server."""
+    """A module's hook that ignores the calls of other threads, which may share the model, as in a server.
+
+    It also does nothing while it is being compiled, as it is for a module in a branch of `torch.cond`.
+    """
     thread = threading.get_ident()
-    return lambda *args: hook(*args) if threading.get_ident() == thread else None
+    return lambda *args: hook(*args) if not is_dynamo_compiling() and threading.get_ident() == thread else None

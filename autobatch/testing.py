@@ -103,7 +103,7 @@ def inject_oom(
             raise torch.OutOfMemoryError(f"Out of memory, injected into the {phase} pass of {type(module).__name__}.")
 
     def applies(args: Any, kwargs: Any) -> bool:
-        rows = next((len(tensor) for tensor in tensors_in((args, kwargs)) if tensor.ndim), 0)
+        rows = next((tensor.size(0) for tensor in tensors_in((args, kwargs)) if tensor.ndim), 0)
         trial = current_trial.get()  # the analysis keeps no activations, and is not one of the passes that are counted
         return not (trial and trial.is_analysis) and (above is None or rows > plan.above)
 

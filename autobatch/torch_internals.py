@@ -35,6 +35,7 @@ def require(owner: object, names: str) -> None:
 require(torch, "_C._has_storage _C._storage_Use_Count _C.DisableTorchFunction nn.modules.batchnorm._BatchNorm")
 require(torch.utils, "_python_dispatch.TorchDispatchMode _python_dispatch.is_traceable_wrapper_subclass")
 require(torch.utils, "_python_dispatch._get_current_dispatch_mode")
+require(torch.utils, "_python_dispatch.is_in_any_mode_without_ignore_compile_internals")
 require(torch._C, "_get_dispatch_mode _TorchDispatchModeKey.FAKE _autograd._get_current_graph_task_keep_graph")
 require(torch, "autograd._get_sequence_nr autograd.forward_ad._current_level _C._are_functorch_transforms_active")
 require(Tensor, "_version _fix_weakref _base _indices _values _backward_hooks _post_accumulate_grad_hooks")
@@ -48,6 +49,7 @@ HookTable = dict[int, Callable[..., Any]]  # by the ids of the hooks' handles, w
 BatchNorm = torch.nn.modules.batchnorm._BatchNorm
 has_storage = torch._C._has_storage
 is_wrapper_subclass = torch.utils._python_dispatch.is_traceable_wrapper_subclass
+does_mode_forbid_compiling = torch.utils._python_dispatch.is_in_any_mode_without_ignore_compile_internals
 without_torch_function = torch._C.DisableTorchFunction
 is_graph_retained = torch._C._autograd._get_current_graph_task_keep_graph  # by the backward pass that is running
 nodes_made: Callable[[], int] = torch.autograd._get_sequence_nr  # by autograd on this thread, so far

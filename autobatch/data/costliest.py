@@ -128,7 +128,9 @@ def cost_of(extents: Extents) -> int:
 
 
 def _measure(node: Any, path: Path, extents: Extents) -> None:
-    if is_array(node):
+    if getattr(node, "is_nested", None) is True:  # a nested tensor's rows differ in length, so take the mean
+        extents[path] = (node.size(0), -(-node.numel() // max(node.size(0), 1)))
+    elif is_array(node):
         extents[path] = tuple(node.shape)
     elif isinstance(node, str | bytes):
         extents[path] = (len(node),)

@@ -62,6 +62,8 @@ def _combine_numbers(outputs: Sequence[Any], shares: Sequence[float]) -> Any:
 
 def _concatenate(outputs: Sequence[Any], rows: Sequence[int], path: Path) -> Any:
     first = outputs[0]
+    if isinstance(first, Tensor) and first.is_nested:  # `torch.cat` cannot join these along their rows
+        return torch.nested.as_nested_tensor([row for each in outputs for row in each.unbind()], layout=first.layout)
     shapes = [tuple(output.shape) for output in outputs]
     has_rows = [
         axis for axis in range(first.ndim) if [shape[axis : axis + 1] for shape in shapes] == [(n,) for n in rows]

@@ -15,7 +15,7 @@ import torch
 from autobatch.memory import cuda_internals
 from autobatch.memory.device import MOST_STEPS, DeviceMemory, Usage
 from autobatch.memory.forecast import BETWEEN_OPERATORS, Event, Forecast, Move, Trace
-from autobatch.torch_internals import OperatorMode
+from autobatch.torch_internals import EagerOperatorMode
 
 
 class CudaMemory(DeviceMemory):
@@ -112,7 +112,7 @@ class CudaMemory(DeviceMemory):
 
         with cuda_internals.allocator_history(self.device) as history:
             first = self._allocations()
-            with OperatorMode(run):
+            with EagerOperatorMode(run):
                 yield
             trace.events = _events(history(), spans)
         trace.earlier_allocations = max(0, self._allocations_at_last_load - first)

@@ -3,22 +3,35 @@
 from __future__ import annotations
 
 import gc
-from collections.abc import Iterator
-from contextlib import contextmanager, nullcontext
+import sys
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, contextmanager
 from typing import Any
 
 import torch
 
-from autobatch.torch_internals import dynamo
+from autobatch.patching import wrap
+from autobatch.torch_internals import does_mode_forbid_compiling, dynamo
 
 _NEVER = 2**31 - 1
+_COMPILE_THEIR_ARGUMENTS = ("torch._higher_order_ops.", "torch.nn.attention.")
 
 
 @contextmanager
 def uncompiled() -> Iterator[None]:
     """Run compiled models eagerly. Each new size would cost a compilation, and count against the recompile limit."""
-    with torch.compiler.set_stance("force_eager") if dynamo() else nullcontext():
+    with ExitStack() as stack:
+        if dynamo():
+            stack.enter_context(torch.compiler.set_stance("force_eager"))
+            wrap(stack, torch, "compile", _compile_for_torch)
         yield
+
+
+def _compile_for_torch(compile_: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+    """`torch.cond` and `flex_attention` compile the functions that they are given, and backward fails without that."""
+    compiled, caller = compile_(*args, **kwargs), sys._getframe(1).f_globals.get("__name__", "")
+    is_needed = caller.startswith(_COMPILE_THEIR_ARGUMENTS) and not does_mode_forbid_compiling()
+    return torch.compiler.set_stance("default")(compiled) if is_needed else compiled
 
 
 @contextmanager

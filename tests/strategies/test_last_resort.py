@@ -331,3 +331,23 @@ def test_a_size_to_start_from_does_not_make_a_batch_that_fits_inexact():
     with inject_oom(model, above=4) as fault:
         step(batch)
     assert (bool(fault.fired), step.strategy, step.micro_batch_size) == (True, "inexact", 4)
+
+
+@pytest.mark.parametrize("is_sum", [True, False], ids=["sum", "mean"])
+def test_with_the_users_split_a_sum_is_told_from_a_mean_on_any_rows(is_sum):
+    def loss(model, rows):
+        total = sum(model(row).square().sum() for row in rows)
+        return total if is_sum else total / len(rows)
+
+    def split(rows, size):
+        return [rows[start : start + size] for start in range(0, len(rows), size)]
+
+    plain, row = copy.deepcopy(model := nn.Linear(4, 4)), torch.randn(1, 4)
+    # The mean of the first three rows is 1.5 times that of the first two, as the sum of three copies is.
+    rows = [row.repeat(length, 1) for length in (2, 2, 5, 1, 3, 2, 4, 1)]
+    loss(plain, rows).backward()
+    step = autobatch.train_step(model, split=split)(lambda rows: loss(model, rows))
+    with inject_oom(model, after=5) as fault:
+        step(rows)
+    assert (fault.fired, step.strategy) == (1, "accumulate")
+    assert_within_rounding(gradients(model), gradients(plain))

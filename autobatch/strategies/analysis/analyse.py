@@ -160,7 +160,7 @@ def _analyse_layout(step: Step, batch: Batch, state: SavedState, first_row: int)
             f"on {sizes.small} or {sizes.large} rows it raised {error}" if error else "it makes its own updates", False
         )
         return Analysis(batch.layout, reason, chunkable=chunkable, has_finished=error is None)
-    analysis, reader = _read(small, large, batch, sizes)
+    analysis, reader = _read(runner, small, large, batch, sizes)
     for position in large.trace.seeded(first.trace)[:1]:
         site = large.trace.ops[position].key[0]
         reader.reasons.append(Reason(f"it seeds the generator at {site}, so each micro-batch would get the same noise"))
@@ -240,7 +240,7 @@ def _trace(runner: Runner, batch: Batch, sizes: Sizes, is_fake: bool, first_row:
     return [first, *(runner.run(batch.copies_of(row, count), is_fake=is_fake) for count in sizes)], row
 
 
-def _read(small: Run, large: Run, batch: Batch, sizes: Sizes) -> tuple[Analysis, OutputReader]:
+def _read(runner: Runner, small: Run, large: Run, batch: Batch, sizes: Sizes) -> tuple[Analysis, OutputReader]:
     flow = Dataflow(small.trace, large.trace, sizes)
     _mark_inputs(flow, small, large, batch)
     misalignment = flow.follow(small.trace.ops, large.trace.ops)
@@ -251,7 +251,7 @@ def _read(small: Run, large: Run, batch: Batch, sizes: Sizes) -> tuple[Analysis,
         if analysis.loss.how in ("max", "min"):
             reader.reasons.append(Reason("the loss is the largest or smallest of the rows' losses"))
         if analysis.loss.how not in ("mean", "sum", "same"):
-            analysis.loss = _likeliest_rule(small, large, sizes)
+            analysis.loss = _likeliest_rule(runner, small, large, batch, sizes)
     analysis.output = reader.rule_for(small.described_output, large.described_output)
     denominators = analysis.loss.denominators | analysis.output.all_denominators()
     explained = {each.counted.key for each in denominators}
@@ -315,14 +315,22 @@ def _mark_inputs(flow: Dataflow, small: Run, large: Run, batch: Batch) -> None:
             )
 
 
-def _likeliest_rule(small: Run, large: Run, sizes: Sizes) -> Rule:
+def _likeliest_rule(runner: Runner, small: Run, large: Run, batch: Batch, sizes: Sizes) -> Rule:
     """How to weight a loss that is not known to add up, if it has to be split all the same."""
-    values = [float(run.loss) if type(run.loss) is torch.Tensor else 0.0 for run in (small, large)]
-    if values[0] and abs(values[1] / values[0] * sizes.small / sizes.large - 1) < 0.05:
+    if batch.splitter.split is None:
+        whole, parts = _loss_of(large), [_loss_of(small) / sizes.small] * sizes.large
+    else:  # its rows are no copies, so how the loss grows with them says nothing
+        few = batch.copies_of(0, 3 * batch.min_rows)
+        whole, *parts = (_loss_of(runner.run(each)) for each in (few, *few.split(batch.min_rows)))
+    if sum(map(bool, parts)) > 1 and math.isclose(whole, sum(parts), rel_tol=0.05):
         return Rule("sum")
     means = [op for op in large.trace.ops if op.name.startswith("nll_loss") and op.arguments.get("reduction") == 1]
     readings = [Reading(op.key, "total weight") for op in means[:1]]
     return Rule("mean", denominators=frozenset(Denominator(each, each) for each in readings))
+
+
+def _loss_of(run: Run) -> float:
+    return float(run.loss) if type(run.loss) is torch.Tensor else 0.0
 
 
 def _state_reasons(step: Step, runs: list[Run], state: SavedState) -> list[Reason]:

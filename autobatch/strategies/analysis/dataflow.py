@@ -72,6 +72,8 @@ class Dataflow:
         self._note_items(pair)
         if not pair.is_alike:
             return mixed(op, "takes the rows one by one", is_certain=False)
+        if op.name.startswith("higher order::"):  # its functions may read the rows without taking them as arguments
+            return mixed(op, "is not known to treat rows apart", is_certain=False)
         if op.name in operators.SHAPE_COMPARISONS:
             return SHARED
         if op.name in operators.FACTORIES | operators.UNINITIALIZED | operators.RANDOM_FACTORIES:

@@ -62,6 +62,12 @@ class Ref(NamedTuple):
     dtype: torch.dtype
     requires_grad: bool
 
+    @classmethod
+    def of(cls, tensor: Tensor, identity: int) -> Ref:
+        # A nested tensor has no plain shape. With two axes that grow, it is never taken for rows that can be sliced.
+        shape = (tensor.size(0),) * 2 if tensor.is_nested else tuple(tensor.shape)
+        return cls(identity, shape, tensor.dtype, tensor.requires_grad)
+
 
 @dataclass
 class Op:
@@ -135,7 +141,7 @@ class Trace:
         if tensor not in self._known:
             self._define(tensor, is_new=False)
         identity, writes_seen = self._known[tensor]
-        ref = Ref(identity, tuple(tensor.shape), tensor.dtype, tensor.requires_grad)
+        ref = Ref.of(tensor, identity)
         if not (writes := self._writes_to(tensor)[writes_seen:]):
             return ref
         return self._add("written through a view", {"self": ref, "views": writes}, [tensor])[0]
@@ -286,7 +292,7 @@ class Trace:
             self._writes.setdefault(storage, [])
         identity = next(self._ids) if identity is None else identity
         self._known[tensor] = identity, len(self._writes_to(tensor))
-        return Ref(identity, tuple(tensor.shape), tensor.dtype, tensor.requires_grad)
+        return Ref.of(tensor, identity)
 
     def _writes_to(self, tensor: Tensor) -> list[Ref]:
         return [ref for storage in storages_of([tensor]) for ref in self._writes.get(storage, ())]

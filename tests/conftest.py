@@ -32,6 +32,14 @@ def _seeded_with_quick_collections():
     gc.unfreeze()
 
 
+@pytest.fixture(autouse=True)
+def _no_analysis_fails(request, caplog):
+    """The guard survives such a failure, which would hide it from a test that only compares results."""
+    yield
+    if not request.node.get_closest_marker("breaks_analysis"):
+        assert not [each for each in caplog.get_records("call") if "analysis of this step failed" in str(each.msg)]
+
+
 @pytest.hookimpl(tryfirst=True)
 def pytest_collection_modifyitems(items):
     for item in items:

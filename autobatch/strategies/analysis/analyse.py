@@ -38,6 +38,7 @@ from autobatch.strategies.analysis.dataflow import Dataflow
 from autobatch.strategies.analysis.outputs import OutputReader
 from autobatch.strategies.analysis.pair import Sizes
 from autobatch.strategies.analysis.runs import Run, Runner
+from autobatch.strategies.analysis.trace import Op
 from autobatch.strategies.analysis.values import Denominator, Kind, Reading, Reason
 from autobatch.strategies.analysis.writers import modules_that_write
 from autobatch.strategies.joining import Rule
@@ -274,11 +275,16 @@ def _read(runner: Runner, small: Run, large: Run, batch: Batch, sizes: Sizes) ->
     analysis.expected = Expected(places, frozenset(), flow.varying(), axes_of(ops), skips, is_blind, tuple(unwatched))
     # A single row would lose its row axis, or have no variance.
     analysis.min_rows = 1 + any(
-        (op.name == "squeeze" and "dim" not in op.arguments)
+        (op.name.startswith("squeeze") and _may_squeeze(op, sizes.large))
         or ("batch_norm" in op.name and op.arguments.get("training"))
         for op in ops
     )
     return analysis, reader
+
+
+def _may_squeeze(op: Op, rows: int) -> bool:
+    shape, dims = op.arguments["self"].shape, op.arguments.get("dim")
+    return dims is None or any(shape and shape[dim] == rows for dim in ([dims] if isinstance(dims, int) else dims))
 
 
 def _reaches_the_model(small: Run, large: Run) -> bool:

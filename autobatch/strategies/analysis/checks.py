@@ -180,6 +180,8 @@ def _agree(whole: Any, joined: Any, tolerance: float, rule: Rule | None = None, 
     a, b = (torch.as_tensor(x.copy() if is_ndarray(x) else x).cpu().to_dense() for x in (whole, joined))
     if a.shape != b.shape:
         return False
+    if a.is_complex():
+        a, b = (torch.view_as_real(each.resolve_conj()) for each in (a, b))
     if not (a.is_floating_point() and a.numel()):
         return a.equal(b) or (tolerance > 1e-3 and not is_strict)
     is_known: Tensor = a.isfinite()  # where the whole batch's value is not a number, there is nothing to compare

@@ -91,8 +91,8 @@ def keeps_rows_apart(name: str, arguments: Mapping[str, Any], argument: str, axi
     if is_batch_norm(name):  # instance normalization is this, with the rows among the channels
         is_training = arguments.get("training", name == "_batch_norm_with_update")
         return (axis == 1 if is_first else True) if is_training else is_first and axis != 1
-    if name.startswith("_scaled_dot_product"):
-        return axis < ndim - 2
+    if name.startswith("_scaled_dot_product"):  # fewer heads of keys would be dealt out among the queries by place
+        return axis < ndim - 2 and arguments["key"].shape[axis] in (1, arguments["query"].shape[axis])
     if name == "_cdist_forward":
         return axis < ndim - 1
     if name in ("mkldnn_rnn_layer", "_cudnn_rnn", "miopen_rnn"):

@@ -164,6 +164,10 @@ def _along_dims(pair: Pair, live: list[Input]) -> Value | list[Value]:
             each.value.kind is Kind.SHARED and math.prod(each.ref.shape) for each in pair.inputs
         ):
             return mixed(op, "joins rows with something shared")
+        if op.name == "index_fill" and any(each.name == "index" for each in live):
+            return mixed(op, "applies each row's index to all rows")
+        if op.name.startswith("scatter") and any(each.ref.shape for each in pair.inputs if each not in live):
+            return mixed(op, "matches rows with something shared by their place in the batch")  # it never broadcasts
         return _apart(pair, live)
     if op.name in ("slice", "select") and source.value.owners is None and pair.axis() is None:
         return SHARED  # one of rows that are all alike

@@ -12,6 +12,7 @@ from autobatch.strategies.analysis.trace import Ref
 from autobatch.strategies.analysis.values import Denominator, Kind, Reading, Value, mixed
 
 _LINEAR = operators.RESHAPES | operators.PERMUTATIONS | {"sum", "mean", "neg", "select", "slice", "unbind", "expand"}
+_PURE_PRODUCTS = ("mm", "bmm", "mv", "dot")  # the others add a term
 _COMPARISONS = ("gt", "ge", "lt", "le", "eq", "ne")
 _FINITE = ("isnan", "isinf", "abs")
 
@@ -34,7 +35,7 @@ def follow_sums(pair: Pair) -> Value | list[Value] | None:
     if len(live) == 1 and first.kind in (Kind.MAX, Kind.MIN):
         return _of_extreme(pair, first)
     if all(each.value.kind is Kind.SUM for each in live):
-        if len(live) == 1 and (name in _LINEAR or name == "copy" or name in operators.MATRIX_PRODUCTS - {"addmm"}):
+        if len(live) == 1 and (name in _LINEAR or name == "copy" or name in _PURE_PRODUCTS):
             return first
         if name in ("add", "sub", "rsub", "stack", "cat") and (added := _added(pair, live)) is not None:
             return added
@@ -135,11 +136,11 @@ def _safe_count(pair: Pair, count: Input) -> Value | None:
     return Value(Kind.COUNT, count=Denominator(reading, reading, False, offset, minimum), reason=reason)
 
 
-def _of_extreme(pair: Pair, value: Value) -> Value:
+def _of_extreme(pair: Pair, value: Value) -> Value | list[Value]:
     name = pair.large.name
     if name in operators.RESHAPES or name in (
         ("max", "amax", "any") if value.kind is Kind.MAX else ("min", "amin", "all")
     ):
-        return value
+        return [value, mixed(pair.large, "gives the place of the batch's largest or smallest value")]
     is_same = name in (*_COMPARISONS, *_FINITE, "logical_not", "bitwise_not")
     return replace(mixed(pair.large, "uses the largest or smallest value of the batch"), is_same_in_parts=is_same)

@@ -1,0 +1,83 @@
+"""Operators that mix rows in only some of their uses. The rules must see it where comparing two rows does not."""
+
+import copy
+from unittest import mock
+
+import pytest
+import torch
+from torch import nn
+from torch.nn import functional as F
+
+import autobatch
+from autobatch.strategies.analysis import analyse
+from autobatch.testing import inject_oom
+from tests.checks import assert_within_rounding, gradients
+from tests.distributed.wrapping import Unit
+
+TABLE = torch.linspace(-1, 1, 64).view(16, 4)
+
+
+def attention_with_shared_heads(y, labels):
+    keys = TABLE.view(1, 2, 8, 4)
+    queries = torch.stack([y, -y], 1).view(1, -1, 1, 4)
+    return F.scaled_dot_product_attention(queries, keys, keys, enable_gqa=True).square().mean()
+
+
+MIXING = {
+    "index_fill": lambda y, labels: y.index_fill(1, y.argmax(1) % 3, 0.0).square().mean(),
+    "scatter with a shared index": lambda y, labels: y.scatter(1, torch.tensor([[2]]), 0.0).square().mean(),
+    "scatter from a shared source": lambda y, labels: y.scatter_add(1, labels[:, None], TABLE).square().mean(),
+    "addmv": lambda y, labels: torch.addmv(y.sum(0), TABLE[:4], TABLE[0]).sum(),
+    "baddbmm": lambda y, labels: torch.baddbmm(y.sum(0), TABLE[None, :4], TABLE[None, :4]).sum(),
+    "attention": attention_with_shared_heads,
+}
+APART = {
+    "index_fill": lambda y, labels: y.index_fill(1, torch.tensor([2]), 0.0).square().mean(),
+    "scatter": lambda y, labels: y.scatter(1, labels[:, None], 0.0).square().mean(),
+    "scatter_add": lambda y, labels: y.scatter_add(1, labels[:, None], y[:, :1]).square().mean(),
+    "mv": lambda y, labels: torch.mv(TABLE, y.sum(0)).sum(),
+}
+
+
+def strategy_for(loss):
+    """Also checks the loss and the gradients."""
+    plain, batch = copy.deepcopy(model := Unit(4)), (torch.randn(16, 4), torch.arange(16) // 6)
+    (expected := loss(plain(batch[0]), batch[1])).backward()
+    step = autobatch.train_step(model)(lambda batch: loss(model(batch[0]), batch[1]))
+    with mock.patch.object(analyse, "compare_with_parts", return_value=None), inject_oom(model.up, above=4) as fault:
+        actual = step(batch)
+    assert fault.fired
+    assert_within_rounding([actual, *gradients(model)], [expected.detach(), *gradients(plain)])
+    return step.strategy
+
+
+@pytest.mark.parametrize("loss", MIXING.values(), ids=MIXING)
+def test_a_use_that_mixes_rows_is_not_accumulated(loss):
+    assert strategy_for(loss) == "chunk"
+
+
+@pytest.mark.parametrize("loss", APART.values(), ids=APART)
+def test_a_use_that_keeps_them_apart_is(loss):
+    assert strategy_for(loss) == "accumulate"
+
+
+@pytest.mark.parametrize(
+    ("function", "strategy"),
+    [
+        (lambda y: y.amax(0).max(0).indices, "chunk"),
+        (lambda y: y.amax(0).max(0).values, "accumulate"),
+        (lambda y: y.T.squeeze(1), "accumulate"),
+        (lambda y: y.squeeze((0, 1)), "accumulate"),
+        (lambda y: y.round().chalf(), "accumulate"),
+    ],
+    ids=["the place of a maximum", "its value", "squeeze", "squeeze of several", "complex numbers"],
+)
+@pytest.mark.filterwarnings("ignore:ComplexHalf")
+def test_outputs(function, strategy):
+    model, batch = nn.Sequential(Unit(4), nn.Identity()), torch.randn(17, 4)
+    batch[5, 0], batch[16, 3] = 20, 10
+    step = autobatch.infer_step(model)(lambda batch: function(model(batch)))
+    with inject_oom(model[0].up, above=3) as fault:
+        output = step(batch)
+    assert (bool(fault.fired), step.strategy) == (True, strategy)
+    torch.testing.assert_close(output, function(model(batch)))

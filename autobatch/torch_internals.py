@@ -6,6 +6,7 @@ Those of CUDA, the profiler, collectives, DDP and FSDP are each in a file of the
 from __future__ import annotations
 
 import importlib
+import logging
 import operator
 import sys
 from collections.abc import Callable, Iterator
@@ -146,6 +147,11 @@ def fake_tensor_mode() -> Any:
     """A mode in which operators work out shapes and allocate nothing."""
     require(torch, "_subclasses.FakeTensorMode")
     return torch._subclasses.FakeTensorMode(allow_non_fake_inputs=True)
+
+
+def fake_tensor_errors_unlogged() -> patched:
+    """torch logs the traceback of an operator that fails on fake tensors, even if the caller expects the error."""
+    return patched(logging.getLogger("torch._subclasses.fake_tensor"), "disabled", True)
 
 
 def inside_backward(context: Callable[[], AbstractContextManager[object]]) -> patched:

@@ -24,7 +24,8 @@ from autobatch.recovery.failure import clear_frames
 from autobatch.recovery.oom import Cause, cause_of, is_oom
 from autobatch.state.saved import SavedState
 from autobatch.step.base import Step
-from autobatch.strategies.analysis.analyse import Analysis, analyse
+from autobatch.strategies.analysis.analyse import analyse
+from autobatch.strategies.analysis.judge import Analysis
 from autobatch.strategies.analysis.values import Reason
 from autobatch.torch_internals import gradient_hooks_of, has_backward_hooks
 

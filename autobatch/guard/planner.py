@@ -24,7 +24,7 @@ from autobatch.recovery.oom import Cause
 from autobatch.report import Trial
 from autobatch.settings import GuardSettings
 from autobatch.step.base import Step
-from autobatch.strategies.analysis.analyse import Analysis
+from autobatch.strategies.analysis.judge import Analysis
 from autobatch.strategies.errors import ChangesInput, NeedsCountsFirst, StaleAnalysis, is_from_recomputing
 from autobatch.strategies.plan import STAGES, WHOLE, Plan, plans_for
 

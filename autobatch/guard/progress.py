@@ -8,7 +8,7 @@ from typing import NamedTuple
 
 from autobatch.data.micro_batches import Batch
 from autobatch.report import Trial
-from autobatch.strategies.analysis.analyse import Analysis
+from autobatch.strategies.analysis.judge import Analysis
 from autobatch.strategies.plan import STAGES, WHOLE, Plan
 
 logger = logging.getLogger("autobatch")

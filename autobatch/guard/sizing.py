@@ -24,7 +24,7 @@ from autobatch.state.variables import SavedVariables
 from autobatch.step.base import Step
 from autobatch.step.undecorated import UndecoratedStep
 from autobatch.strategies.accumulate import run_whole
-from autobatch.strategies.analysis.analyse import Analysis
+from autobatch.strategies.analysis.judge import Analysis
 from autobatch.strategies.errors import ChangesInput, is_from_recomputing
 from autobatch.strategies.plan import Plan, applied
 

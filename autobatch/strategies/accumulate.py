@@ -13,7 +13,7 @@ from autobatch.data.micro_batches import Batch
 from autobatch.data.structure import leaves, map_leaves, tensor_like
 from autobatch.state.saved import SavedState
 from autobatch.step.base import Step
-from autobatch.strategies.analysis.analyse import Analysis
+from autobatch.strategies.analysis.judge import Analysis
 from autobatch.strategies.joining import Joiner, Rule
 from autobatch.strategies.observer import Observer
 from autobatch.strategies.same_state import FrozenWeights, SameNumbers, SameResults

@@ -12,7 +12,7 @@ from autobatch.data.micro_batches import Batch
 from autobatch.recovery.compilation import uncompiled
 from autobatch.state.saved import SavedState
 from autobatch.step.base import Step
-from autobatch.strategies.analysis.analyse import Analysis
+from autobatch.strategies.analysis.judge import Analysis
 from autobatch.strategies.checkpoint import can_checkpoint_any, checkpointed
 from autobatch.strategies.chunk import chunked
 from autobatch.strategies.offload import offload_activations

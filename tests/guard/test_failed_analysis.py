@@ -7,7 +7,7 @@ import torch
 from torch import nn
 
 import autobatch
-from autobatch.strategies.analysis import analyse
+from autobatch.strategies.analysis import judge
 from autobatch.testing import inject_oom
 from tests.checks import assert_identical, logged, weights
 from tests.distributed.wrapping import Unit
@@ -23,7 +23,7 @@ def twins_of(**options):
 @pytest.mark.parametrize("part", ["_read", "find_chunkable"])
 def test_the_step_is_checkpointed_and_the_error_is_logged_once(part):
     twins = twins_of()
-    with mock.patch.object(analyse, part, side_effect=KeyError("a fault")) as broken, logged() as log:
+    with mock.patch.object(judge, part, side_effect=KeyError("a fault")) as broken, logged() as log:
         for batch in torch.randn(3, 1, 16, 4):
             with inject_oom(twins.model[1].up) as fault:
                 twins.step(tuple(batch))
@@ -45,7 +45,7 @@ def test_the_step_is_checkpointed_and_the_error_is_logged_once(part):
 def test_what_is_raised_all_the_same(error, options):
     twins = twins_of(**options)
     with (
-        mock.patch.object(analyse, "_read", side_effect=error),
+        mock.patch.object(judge, "_read", side_effect=error),
         inject_oom(twins.model[1].up),
         pytest.raises(type(error), match=error.args[0]),
     ):

@@ -9,7 +9,7 @@ from torch import nn
 from torch.nn import functional as F
 
 import autobatch
-from autobatch.strategies.analysis import analyse
+from autobatch.strategies.analysis import judge
 from autobatch.testing import inject_oom
 from tests.checks import assert_within_rounding, gradients
 from tests.distributed.wrapping import Unit
@@ -30,11 +30,19 @@ MIXING = {
     "addmv": lambda y, labels: torch.addmv(y.sum(0), TABLE[:4], TABLE[0]).sum(),
     "baddbmm": lambda y, labels: torch.baddbmm(y.sum(0), TABLE[None, :4], TABLE[None, :4]).sum(),
     "attention": attention_with_shared_heads,
+    "a shift by the number of rows": lambda y, labels: (y.roll(len(y), 1) * TABLE[0]).mean(),
+    "a slice from the number of rows": lambda y, labels: (y * TABLE[len(y) - 1 : len(y)]).mean(),
+    "a range from the number of rows": lambda y, labels: (y * torch.arange(len(y), len(y) + 4)).mean(),
+    "repeat_interleave": lambda y, labels: (y.flatten() * TABLE[0].repeat_interleave(len(y))).mean(),
+    "a count as a truth value": lambda y, labels: y.sum() / (labels + 1).sum().bool(),
 }
 APART = {
     "index_fill": lambda y, labels: y.index_fill(1, torch.tensor([2]), 0.0).square().mean(),
     "scatter": lambda y, labels: y.scatter(1, labels[:, None], 0.0).square().mean(),
     "scatter_add": lambda y, labels: y.scatter_add(1, labels[:, None], y[:, :1]).square().mean(),
+    "expand and flatten": lambda y, labels: (y.flatten() * TABLE[0].expand(len(y), 4).flatten()).mean(),
+    "the same, time first": lambda y, labels: (y.T.flatten() * TABLE[0].repeat_interleave(len(y))).mean(),
+    "ones in any shape": lambda y, labels: (y.T * torch.ones(y.numel()).view(4, -1)).mean(),
     "mv": lambda y, labels: torch.mv(TABLE, y.sum(0)).sum(),
 }
 
@@ -44,7 +52,7 @@ def strategy_for(loss):
     plain, batch = copy.deepcopy(model := Unit(4)), (torch.randn(16, 4), torch.arange(16) // 6)
     (expected := loss(plain(batch[0]), batch[1])).backward()
     step = autobatch.train_step(model)(lambda batch: loss(model(batch[0]), batch[1]))
-    with mock.patch.object(analyse, "compare_with_parts", return_value=None), inject_oom(model.up, above=4) as fault:
+    with mock.patch.object(judge, "compare_with_parts", return_value=None), inject_oom(model.up, above=4) as fault:
         actual = step(batch)
     assert fault.fired
     assert_within_rounding([actual, *gradients(model)], [expected.detach(), *gradients(plain)])

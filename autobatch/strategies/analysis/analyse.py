@@ -2,78 +2,23 @@
 
 from __future__ import annotations
 
-import math
-from collections.abc import Callable
-from dataclasses import dataclass, field, replace
-from functools import cache
 from itertools import islice
 
-import torch
-from torch import nn
-from torch.nn.utils.rnn import PackedSequence
-
 from autobatch.data import layouts
-from autobatch.data.differences import differing_rows
 from autobatch.data.micro_batches import Batch
-from autobatch.data.structure import Path, is_array, leaves
 from autobatch.recovery.attempt import retry_once
 from autobatch.recovery.oom import is_oom
 from autobatch.state.saved import SavedState
 from autobatch.step.base import Step
-from autobatch.strategies.analysis import operators
-from autobatch.strategies.analysis.checks import (
-    compare_with_full_size,
-    compare_with_parts,
-    ignores_padding,
-    rows_to_compare,
-)
-from autobatch.strategies.analysis.chunkable import (
-    Chunking,
-    Signature,
-    bytes_outside,
-    find_chunkable,
-    works_on_models_outputs,
-)
-from autobatch.strategies.analysis.dataflow import Dataflow
-from autobatch.strategies.analysis.outputs import OutputReader
+from autobatch.strategies.analysis.checks import ignores_padding
+from autobatch.strategies.analysis.full_size import compare_with_full_size
+from autobatch.strategies.analysis.judge import Analysis, is_users_word, judge
 from autobatch.strategies.analysis.pair import Sizes
 from autobatch.strategies.analysis.runs import Run, Runner
-from autobatch.strategies.analysis.trace import Op
-from autobatch.strategies.analysis.values import Denominator, Kind, Reading, Reason
-from autobatch.strategies.analysis.writers import modules_that_write
-from autobatch.strategies.joining import Rule
-from autobatch.strategies.observer import Expected, axes_of, places_of
-from autobatch.strategies.unwatched import modules_without
-from autobatch.torch_internals import gradient_hooks_of
+from autobatch.strategies.analysis.values import Reason
 
 _MOST_LAYOUTS, _MOST_OPERATORS = 64, 5000  # of which further layouts are tried
 _MOST_ROWS_TRIED = 4
-
-
-@dataclass
-class Analysis:
-    """What is known about a step. If there is no `reason`, gradient accumulation gives the whole batch's result."""
-
-    layout: layouts.Layout | None
-    reason: Reason | None
-    loss: Rule = field(default_factory=lambda: Rule("guess"))
-    output: Rule = field(default_factory=lambda: Rule("guess"))
-    expected: Expected | None = None
-    chunkable: Callable[[], dict[nn.Module, dict[Signature, Chunking]]] = dict
-    bytes_outside_chunks: Callable[[int], float] = float
-    min_rows: int = 1
-    runs_eagerly: bool = False  # because a denominator or a branch would be hidden in compiled code
-    has_finished: bool = False  # whether the step ran to its end on a few rows of this layout
-    is_out_of_memory: bool = False
-    changes_state: bool = False
-    ignores_padding: bool = False
-    hidden_write: Path | None = None
-    operators: int = 0
-    # What could not be followed outside the model, although a few rows gave the same outputs together as apart.
-    doubt: Reason | None = None
-    tries_chunks_first: bool = False  # because of that, until they turn out not to fit
-    # Values outside torch that were the same in all rows, and so showed nothing.
-    unvaried: frozenset[Path] = frozenset()
 
 
 def analyse(step: Step, batch: Batch, state: SavedState, *, first_row: int = 0) -> Analysis:
@@ -145,80 +90,19 @@ def _analyse_layout(step: Step, batch: Batch, state: SavedState, first_row: int)
         _make_room(step, state)
     else:
         return _out_of_memory(batch)
-    first, small, large = runs
-    stateful = [
-        id(module)
-        for run in runs
-        for module, found in run.changes.items()
-        if run is not first or any(r for _, r in found)
-    ]
-    stateful += map(id, modules_that_write(runner, batch.copies_of(row, sizes.small), state, is_fake=is_fake))
-    chunkable = cache(lambda: find_chunkable(traces[0], traces[1], traces[2], sizes, stateful))
-    traces = [run.trace for run in runs]
-    if not (small.is_finished and large.is_finished):
-        error = small.error or large.error
-        reason = Reason(
-            f"on {sizes.small} or {sizes.large} rows it raised {error}" if error else "it makes its own updates", False
-        )
-        return Analysis(batch.layout, reason, chunkable=chunkable, has_finished=error is None)
-    analysis, reader = _read(runner, small, large, batch, sizes)
-    for position in large.trace.seeded(first.trace)[:1]:
-        site = large.trace.ops[position].key[0]
-        reader.reasons.append(Reason(f"it seeds the generator at {site}, so each micro-batch would get the same noise"))
-    analysis.chunkable, analysis.has_finished, analysis.hidden_write = chunkable, True, large.hidden_write
-    analysis.bytes_outside_chunks = lambda rows: bytes_outside(chunkable(), traces[1], traces[2], sizes, rows)
-    changes = _state_reasons(step, runs, state)
-    doubts, analysis.operators = [*changes, *reader.reasons], len(large.trace.ops)
-    if not _reaches_the_model(small, large):
-        return replace(
-            analysis, reason=Reason("what could be split does not reach the model", False), has_finished=False
-        )
-    analysis.changes_state = bool(changes)
-    if analysis.expected is not None:
-        first_time_only = places_of(first.trace.ops) - places_of(large.trace.ops)
-        analysis.expected = replace(analysis.expected, first_time_only=first_time_only)
-    # The user's word, and outputs that are one to a row, need only agree in value.
-    is_users = step.has_weight or step.join is not None or batch.splitter.split is not None
-    is_by_value = is_users or (large.loss is None and reader.is_per_row)
-    binding = [
-        *changes,
-        *(r for r in reader.reasons if not is_by_value or (r.is_certain and not is_users)),
-    ]
-    if binding or not step.is_atomic:
-        analysis.reason = min(
-            binding, key=lambda reason: not reason.is_certain, default=Reason("it makes its own updates")
-        )
+    small, large, outputs = runs[1].trace, runs[2].trace, runs[2].plain_outputs()
+    has_raised = bool(runs[2].error)
+    analysis = judge(runner, step, batch, state, runs, row, sizes)
+    if has_raised and not analysis.chunkable():
         return analysis
-    has_hooks = any(gradient_hooks_of(each)[0] for each in state.parameters())
-    with_gradients = large.loss is not None and (large.has_custom_backward or has_hooks)
-    size, rules = max(unit, analysis.min_rows), (analysis.loss, analysis.output)
-    # What Python or NumPy works out from the batch shows only in the tensors that come of it, for rows that differ.
-    differing = differing_rows(batch) if any(op.name == "lift_fresh" for op in large.trace.ops) else {}
-    analysis.unvaried = frozenset(path for path, rows in differing.items() if rows is None)
-    is_strict = bool(doubts) and not is_users and works_on_models_outputs(large.trace, chunkable())
-    analysis.tries_chunks_first = is_strict and bool(chunkable())
-    analysis.doubt = None if is_users else reader.made_outside or (doubts[0] if is_strict else None)
-    plain_outputs = large.plain_outputs()
-    may_sort = bool(doubts) or any(type(op.result) is list or is_array(op.result) for op in large.trace.ops)
-    del runs, first, small, large
-    compared = (
-        rows_to_compare(batch, size, row, 2 if doubts else 1, may_sort)
-        if not is_fake or doubts or with_gradients
-        else []
-    )
-    for one, other in sorted(set(filter(None, differing.values()))):
-        compared += [batch.take([a] * size + [b] * size) for a, b in ((one, other), (other, one))]
-    for rows in compared:
-        problem = compare_with_parts(
-            runner, step, rows, size, rules, with_gradients=with_gradients, must_run=bool(doubts), is_strict=is_strict
-        )
-        if problem is not None:
-            analysis.reason = problem._replace(text=doubts[0].text) if doubts and problem.is_certain else problem
-            break
-    if analysis.reason is None and not doubts and not is_users:
-        analysis.reason = compare_with_full_size(runner, batch, row, traces[2], plain_outputs, sizes.large)
-    analysis.expected = None if doubts else analysis.expected
+    # This comes late, because a cache of the step's may be left holding fake tensors.
+    dependence = compare_with_full_size(runner, batch, row, sizes, small, large, outputs)
+    chunkable = analysis.chunkable
+    analysis.chunkable = lambda: {key: ways for key, ways in chunkable().items() if key not in dependence.modules}
+    if analysis.reason is None and analysis.expected is not None and not is_users_word(step, batch):
+        analysis.reason = dependence.reason
     if analysis.reason is None and step.may_group_by_length and analysis.output.how in ("sum", "mean"):
+        size, rules = max(unit, analysis.min_rows), (analysis.loss, analysis.output)
         analysis.ignores_padding = ignores_padding(runner, step, batch, size, rules)
     return analysis
 
@@ -239,125 +123,3 @@ def _trace(runner: Runner, batch: Batch, sizes: Sizes, is_fake: bool, first_row:
     if first.error and not first.trace.ops:
         return [first] * 3, row
     return [first, *(runner.run(batch.copies_of(row, count), is_fake=is_fake) for count in sizes)], row
-
-
-def _read(runner: Runner, small: Run, large: Run, batch: Batch, sizes: Sizes) -> tuple[Analysis, OutputReader]:
-    flow = Dataflow(small.trace, large.trace, sizes)
-    _mark_inputs(flow, small, large, batch)
-    misalignment = flow.follow(small.trace.ops, large.trace.ops)
-    reader = OutputReader(flow, misalignment)
-    analysis = Analysis(batch.layout, None, Rule("same"))
-    if large.loss_ref is not None:
-        analysis.loss = reader.rule_for(small.loss_ref, large.loss_ref)
-        if analysis.loss.how in ("max", "min"):
-            reader.reasons.append(Reason("the loss is the largest or smallest of the rows' losses"))
-        if analysis.loss.how not in ("mean", "sum", "same"):
-            analysis.loss = _likeliest_rule(runner, small, large, batch, sizes)
-    analysis.output = reader.rule_for(small.described_output, large.described_output)
-    denominators = analysis.loss.denominators | analysis.output.all_denominators()
-    explained = {each.counted.key for each in denominators}
-    for pair in flow.exports:  # Python may compare a count with anything, and a part's count is not the whole's
-        value, is_explained = pair.inputs[0].value, pair.large.key in explained or id(pair) in reader.returned_exports
-        is_count = value.kind is Kind.SUM and not (value.denominators or pair.inputs[0].ref.requires_grad)
-        if is_count and not is_explained and not isinstance(pair.large.result, bool):
-            reader.reasons.append(Reason(f"a count over the batch leaves torch at {pair.large.key[0]}", False))
-    reader.reasons += filter(None, (misalignment, flow.branch, flow.reappearing_export()))
-    ops = large.trace.ops
-    hidden = {op.key for op in ops if op.is_compiled}
-    needed = [each.divisor.key for each in denominators if not each.is_by_rows] + [
-        each.large.key for each in flow.exports
-    ]
-    analysis.runs_eagerly = not hidden.isdisjoint(needed)
-    skips = bool(hidden) and not analysis.runs_eagerly
-    is_blind = all(op.key[0].is_harmless or (op.outputs and op.name not in operators.SHAPED_BY_VALUES) for op in ops)
-    unwatched = modules_without(large.trace, explained | {each.divisor.key for each in denominators})
-    places = places_of(ops, skips_compiled_code=skips)
-    analysis.expected = Expected(places, frozenset(), flow.varying(), axes_of(ops), skips, is_blind, tuple(unwatched))
-    # A single row would lose its row axis, or have no variance.
-    analysis.min_rows = 1 + any(
-        (op.name.startswith("squeeze") and _may_squeeze(op, sizes.large))
-        or ("batch_norm" in op.name and op.arguments.get("training"))
-        for op in ops
-    )
-    return analysis, reader
-
-
-def _may_squeeze(op: Op, rows: int) -> bool:
-    shape, dims = op.arguments["self"].shape, op.arguments.get("dim")
-    return dims is None or any(shape and shape[dim] == rows for dim in ([dims] if isinstance(dims, int) else dims))
-
-
-def _reaches_the_model(small: Run, large: Run) -> bool:
-    """A split of nothing but, say, an unused mask is exact, and saves nothing."""
-    work = [
-        sum(
-            math.prod(ref.shape)
-            for op in run.trace.ops
-            if any(ref.requires_grad for _, ref in op.inputs())
-            for ref in op.outputs
-        )
-        for run in (small, large)
-    ]
-    return work[1] > work[0] or not work[1]
-
-
-def _mark_inputs(flow: Dataflow, small: Run, large: Run, batch: Batch) -> None:
-    whole = dict(leaves((batch.data, batch.args, batch.kwargs)))
-    for path, tensors in large.inputs.items():
-        if (row := batch.row_of_item(path)) is not None:
-            flow.row_of_item.update({ref.id: row for ref, _ in tensors})
-        for (small_ref, _), (ref, tensor) in zip(small.inputs.get(path, ()), tensors, strict=False):
-            if row is not None or (value := flow.rows_value(small_ref, ref)).kind is not Kind.ROWS:
-                continue
-            is_object = not isinstance(whole.get(path), torch.Tensor)
-            if isinstance(whole.get(path), PackedSequence) and tensor is tensors[0][1]:  # time step by time step
-                rows = range(flow.sizes.large)
-                value = replace(value, owners=tuple((row, 1) for row in rows) * (len(tensor) // len(rows)))
-            elif is_object and not tensor.is_floating_point():  # a batch of graphs numbers its nodes throughout
-                blocks = tensor.cpu().chunk(flow.sizes.large, value.axis)
-                value = replace(value, is_positional=not blocks[0].equal(blocks[-1]))
-            flow.values[ref.id] = replace(
-                value, is_ragged=is_object or bool(batch.layout and path in batch.layout.ragged)
-            )
-
-
-def _likeliest_rule(runner: Runner, small: Run, large: Run, batch: Batch, sizes: Sizes) -> Rule:
-    """How to weight a loss that is not known to add up, if it has to be split all the same."""
-    if batch.splitter.split is None:
-        whole, parts = _loss_of(large), [_loss_of(small) / sizes.small] * sizes.large
-    else:  # its rows are no copies, so how the loss grows with them says nothing
-        few = batch.copies_of(0, 3 * batch.min_rows)
-        whole, *parts = (_loss_of(runner.run(each)) for each in (few, *few.split(batch.min_rows)))
-    if sum(map(bool, parts)) > 1 and math.isclose(whole, sum(parts), rel_tol=0.05):
-        return Rule("sum")
-    means = [op for op in large.trace.ops if op.name.startswith("nll_loss") and op.arguments.get("reduction") == 1]
-    readings = [Reading(op.key, "total weight") for op in means[:1]]
-    return Rule("mean", denominators=frozenset(Denominator(each, each) for each in readings))
-
-
-def _loss_of(run: Run) -> float:
-    return float(run.loss) if type(run.loss) is torch.Tensor else 0.0
-
-
-def _state_reasons(step: Step, runs: list[Run], state: SavedState) -> list[Reason]:
-    names = [
-        name for run in runs for found in run.changes.values() for name, rows in found if rows or run is not runs[0]
-    ]
-    names += state.changed_results()
-    reasons = [Reason(f"it changes {name}, which must happen once for each batch") for name in names]
-    for run in runs:
-        if (site := run.trace.gradient_use) is not None and step.is_atomic:
-            reasons.append(Reason(f"the code at {site} clears or reads gradients, as zero_grad() does"))
-        ops = [run.trace.ops[position] for position in run.trace.state_writes if position < len(run.trace.ops)]
-        for op in ops:
-            what = (
-                "takes statistics of the whole batch"
-                if "batch_norm" in op.name
-                else "changes a tensor that outlives the step"
-            )
-            reasons.append(Reason(f"`{op.name}` at {op.key[0]} {what}"))
-    if any(gradient_hooks_of(each)[1] for each in state.parameters()):
-        reasons.append(
-            Reason("a hook runs whenever a gradient has been accumulated, which must be once for each batch")
-        )
-    return sorted(reasons, key=lambda reason: "statistics" not in reason.text)

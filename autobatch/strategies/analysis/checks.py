@@ -1,4 +1,4 @@
-"""Checks that need no list of operators: on different rows, and on as many rows as the batch has."""
+"""Checks that need no list of operators: different rows must give the same together as apart."""
 
 from __future__ import annotations
 
@@ -10,22 +10,19 @@ from torch import Tensor
 from autobatch.data.costliest import cost_of, extents_of
 from autobatch.data.micro_batches import Batch
 from autobatch.data.padding import lengths_of
-from autobatch.data.structure import Path, children, is_array, name_of
+from autobatch.data.structure import children, is_array
 from autobatch.errors import InvalidArgumentError
 from autobatch.state.arrays import is_ndarray
 from autobatch.step.base import Step
-from autobatch.strategies.analysis import operators
-from autobatch.strategies.analysis.pair import IRREGULAR, Sizes
 from autobatch.strategies.analysis.runs import Run, Runner
-from autobatch.strategies.analysis.trace import Trace
 from autobatch.strategies.analysis.values import Reason
 from autobatch.strategies.errors import NotExact
 from autobatch.strategies.joining import Joiner, Rule
-from autobatch.strategies.observer import Observer, places_of
+from autobatch.strategies.observer import Observer
 
 # The parts are back-propagated at another scale than the whole, which shows a hook that clips or normalises.
 _PARTS_SCALE = 64.0
-_MOST_ROWS, _MOST_ROWS_MEASURED = 4096, 256
+_MOST_ROWS_MEASURED = 256
 _UNCHECKED = Reason("there was no memory to check what the step does outside torch's own operators", False)
 
 
@@ -95,42 +92,6 @@ def ignores_padding(runner: Runner, step: Step, batch: Batch, size: int, rules: 
     longest, shortest = pair.split(size)
     is_trimmed = shortest.cost < longest.cost
     return is_trimmed and not compare_with_parts(runner, step, pair, size, rules, with_gradients=True, must_run=True)
-
-
-def compare_with_full_size(
-    runner: Runner, batch: Batch, row: int, few: Trace, outputs_of_few: dict[Path, Any], rows_of_few: int
-) -> Reason | None:
-    """Why the step would do something else on many rows than on a few, as `max(len(batch), 8)` does, if it would.
-
-    Only shapes are worked out. If the step cannot run that way, nothing is learnt.
-    """
-    sizes = Sizes(rows_of_few, min(batch.rows, _MOST_ROWS * batch.splitter.multiple_of))
-    if (
-        sizes.large <= sizes.small
-        or not (run := runner.run(batch.copies_of(row, sizes.large), is_fake=True)).is_finished
-    ):
-        return None
-    are_numbers_real = not run.trace.runner.made_up_numbers
-    if are_numbers_real and (differing := places_of(few.ops) ^ places_of(run.trace.ops)):
-        return Reason(f"the code at {min(str(site) for site, _ in differing)} runs only for some numbers of rows")
-    for path, full in run.plain_outputs().items() if are_numbers_real else ():
-        value = outputs_of_few.get(path, full)
-        if value != full and not (type(full) is type(value) is int and sizes.grows(value, full)):
-            return Reason(f"{name_of(path, 'output')} depends on the number of rows, and not as a sum does")
-    earlier = {op.key: op for op in few.ops if not (op.key[0].is_harmless or op.is_wrappers_own)}
-    for op in run.trace.ops:
-        if (other := earlier.get(op.key)) is not None and op.name in (*operators.TAKE_NUMBERS, "sum", "mean"):
-            numbers = [
-                (a, b)
-                for a, b in zip(other.arguments.values(), op.arguments.values(), strict=True)
-                if are_numbers_real and isinstance(a, int | float) and isinstance(b, int | float)
-            ]
-            shapes = [(a.shape, b.shape) for (_, a), (_, b) in zip(other.inputs(), op.inputs(), strict=False)]
-            is_regular = all(sizes.axis_of(*pair) != IRREGULAR for pair in shapes)
-            is_regular &= all(repr(a) == repr(b) or sizes.grows(a, b) or sizes.grows(b, a) for a, b in numbers)
-            if not is_regular and (any(ref.requires_grad for _, ref in op.inputs()) or run.loss is None):
-                return Reason(f"`{op.name}` at {op.key[0]} depends on the number of rows, and not as a mean does")
-    return None
 
 
 def _shares(joiner: Joiner, rule: Rule) -> list[float]:

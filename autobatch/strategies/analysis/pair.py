@@ -70,10 +70,20 @@ class Pair:
         return self.sizes.axis_of(small.shape, large.shape)
 
     def changed_numbers(self) -> list[str]:
-        """The arguments that are numbers, other than shapes, and differ between the traces."""
+        """The arguments that hold numbers, other than shapes and the rows' bounds, and differ between the traces."""
         smalls = self.small.arguments
-        numbers = ((name, value) for name, value in self.large.arguments.items() if isinstance(value, int | float))
-        return [name for name, a in numbers if name not in SHAPE_ARGUMENTS and a != smalls.get(name) and a == a]
+        numbers = ((name, value) for name, value in self.large.arguments.items() if _holds_numbers(value))
+        changed = (name for name, value in numbers if value != smalls.get(name) and value == value)
+        return [name for name in changed if not self._is_shape(name)]
+
+    def _is_shape(self, argument: str) -> bool:
+        """The bounds of a slice or a range are a shape only along the rows, or along an axis that is broadcast."""
+        if argument not in ("start", "end"):
+            return argument in SHAPE_ARGUMENTS
+        dim = self.large.arguments.get("dim", 0)
+        sliced = [(self.small.arguments["self"], self.large.arguments["self"])] if self.large.name == "slice" else []
+        is_broadcast = any(large.shape[dim] == 1 for _, large in sliced)
+        return is_broadcast or any(a.shape[dim:][:1] != b.shape[dim:][:1] for a, b in sliced + self.outputs)
 
     def made_numbers(self) -> tuple[Any, Any]:
         """The numbers from Python that go into the result, in each trace. None if they are too many to have kept."""
@@ -83,3 +93,7 @@ class Pair:
             return small, large
         names = self.changed_numbers() or [name for name in ("fill_value", "s") if name in self.large.arguments]
         return [self.small.arguments[name] for name in names], [self.large.arguments[name] for name in names]
+
+
+def _holds_numbers(value: Any) -> bool:
+    return all(isinstance(each, int | float) for each in (value if isinstance(value, list) else [value]))

@@ -111,9 +111,11 @@ def _reshaped(pair: Pair, source: Input) -> Value:
     value, axis = source.value, pair.axis()
     if axis is None:
         return mixed(pair.large, "loses the rows")
-    if value.owners is None:
+    shape, new_shape = source.ref.shape, pair.large.outputs[0].shape
+    if value.owners is None and rows.lies_within(new_shape, axis, shape, value.axis):
         return replace(value, axis=axis)
-    owners = rows.reshaped(value.owners, source.ref.shape, value.axis, pair.large.outputs[0].shape, axis)
+    before = value.owners or rows.in_blocks(shape[value.axis], pair.sizes.large)
+    owners = rows.reshaped(before, shape, value.axis, new_shape, axis)
     return mixed(pair.large, "regroups the rows") if owners is None else replace(value, axis=axis, owners=owners)
 
 

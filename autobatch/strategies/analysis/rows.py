@@ -39,6 +39,12 @@ def reshaped(owners: Owners, shape: Sequence[int], axis: int, new_shape: Sequenc
     return tuple((row, length // new_inner) for row, length in period)
 
 
+def lies_within(new_shape: Sequence[int], new_axis: int, shape: Sequence[int], axis: int) -> bool:
+    """Whether a reshape's new axis is the old one or a part of it, with nothing of another axis merged in."""
+    sides = (new_shape[:new_axis], shape[:axis]), (new_shape[new_axis + 1 :], shape[axis + 1 :])
+    return all(math.prod(new) % (math.prod(old) or 1) == 0 for new, old in sides)
+
+
 def sliced(owners: Owners, start: int, stop: int, step: int, rows: int) -> Owners | None:
     """None unless the slice takes as much from every row, as taking back half of a concatenation does."""
     taken = merged((row, 1) for row in each_position(owners)[start:stop:step])

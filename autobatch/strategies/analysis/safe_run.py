@@ -9,7 +9,13 @@ from torch import Tensor
 
 from autobatch.memory.storages import tensors_among
 from autobatch.strategies.analysis.sites import is_wrappers_own
-from autobatch.torch_internals import fake_tensor_mode, is_fake, name_of_operator, named_arguments
+from autobatch.torch_internals import (
+    fake_tensor_errors_unlogged,
+    fake_tensor_mode,
+    is_fake,
+    name_of_operator,
+    named_arguments,
+)
 
 # What a random operator gives instead. Dropout keeps everything, and nothing is zero, so that every term counts.
 _FIXED = {"bernoulli": 1, "exponential": 1, "normal": 0.5, "randn": 0.5, "rand": 0.75, "uniform": 0.75, "poisson": 1}
@@ -21,7 +27,7 @@ class SafeRunner:
 
     def __init__(self, *, is_fake: bool = False) -> None:
         self._fake_mode = fake_tensor_mode() if is_fake else None
-        self.made_up_numbers = 0
+        self.is_fake, self.made_up_numbers = is_fake, 0
 
     def run(self, operator: Any, args: Any, kwargs: dict[str, Any]) -> Any:
         name, given = name_of_operator(operator), named_arguments(operator, args, kwargs)
@@ -32,7 +38,7 @@ class SafeRunner:
                 if self.made_up_numbers > _MOST_MADE_UP_NUMBERS:  # a loop that waits for another value would never end
                     raise RuntimeError("the step keeps reading values that were not worked out")
                 return torch.zeros((), dtype=args[0].dtype).item()
-            with self._fake_mode:
+            with self._fake_mode, fake_tensor_errors_unlogged():
                 return operator(*args, **kwargs)
         changes: dict[str, Any] = {"dropout_p": 0.0, "dropout": 0.0, **({"p": 0.0} if name == "native_dropout" else {})}
         if not all(each.is_cpu for each in tensors):

@@ -151,6 +151,10 @@ class Trace:
         others = {(op.key, op.random_state) for op in other.ops if op.random_state is not None}
         return [position for position, op in enumerate(self.ops) if (op.key, op.random_state) in others]
 
+    def parameter_ids(self) -> dict[int, object]:
+        """For the id of each parameter's ref, the parameter's own, which is the same in every trace."""
+        return {known[0]: id(tensor) for tensor, known in self._known.items() if isinstance(tensor, nn.Parameter)}
+
     def refs_in(self, node: Any) -> dict[Path, Any]:
         return {path: self.ref_of(leaf) if isinstance(leaf, Tensor) else leaf for path, leaf in leaves(node)}
 
@@ -255,7 +259,7 @@ class Trace:
                 next(dense_parts(outputs[0]), outputs[0]), is_new=False, identity=arguments[next(iter(given))].id
             )
             return result
-        if name in operators.COPIES and outputs[0].is_floating_point() >= args[0].is_floating_point():
+        if name in operators.COPIES and _keeps_values(args[0].dtype, outputs[0].dtype):
             self._define(outputs[0], is_new=name not in ("detach", "alias"), identity=arguments["self"].id)
             return result
         outputs += [each for each in written if not any(each is output for output in outputs)]
@@ -306,6 +310,11 @@ class Trace:
         if tensor.numel() <= most_elements and type(tensor) is Tensor:
             with torch.no_grad():
                 self.contents[self.ref_of(tensor).id] = tensor.to("cpu", copy=True)
+
+
+def _keeps_values(dtype: torch.dtype, new_dtype: torch.dtype) -> bool:
+    """Whether a cast at most rounds. One to an integer or to a truth value makes a sum something else."""
+    return new_dtype.is_floating_point >= dtype.is_floating_point and (new_dtype != torch.bool or dtype == torch.bool)
 
 
 class _MethodMode(TorchFunctionMode):

@@ -86,6 +86,7 @@ class Observer:
             self._reads_values |= not denominator.is_by_rows
         self._first_path: list[Any] | None = None
         self._other_axis: str | None = None
+        self._unused_source: Site | None = None
         self._counts: dict[int, list[int]] = {}  # for each watched pass, how often it called the wanted operators
 
     @contextmanager
@@ -151,6 +152,8 @@ class Observer:
             return result
         if (axes := _axes_in(arguments)) not in expected.axes.get(key[:2], (axes,)):
             self._other_axis = self._other_axis or f"`{name}` at {site} works along another axis than before"
+        if name == "masked_scatter" and arguments["mask"].expand_as(result).sum() != arguments["source"].numel():
+            self._unused_source = site  # in the whole batch, the next rows would get what is left
         place = None if site == self._caller else site, place[1]
         if not self._path or self._path[-1][0] != place:
             self._path.append((place, []))
@@ -170,6 +173,8 @@ class Observer:
             raise StaleAnalysis(f"the code at {min(str(site) for site, _ in differing)} runs only for some data")
         if self._other_axis:
             raise StaleAnalysis(self._other_axis)
+        if self._unused_source:
+            raise NotExact(f"`masked_scatter` at {self._unused_source} lets one row take from another")
         if self._has_selected_nothing and self._divides_by_a_length:
             raise NotExact("a micro-batch selects nothing, and the count that it divides by may have been clamped")
         self._first_path = self._path if self._may_loop else self._first_path or self._path

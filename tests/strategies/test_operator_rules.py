@@ -89,3 +89,14 @@ def test_outputs(function, strategy):
         output = step(batch)
     assert (bool(fault.fired), step.strategy) == (True, strategy)
     torch.testing.assert_close(output, function(model(batch)))
+
+
+@pytest.mark.parametrize("row", [1, 9, 15])
+def test_masked_scatter_must_use_up_its_source_in_every_micro_batch(row):
+    model, mask = nn.Sequential(Unit(4)), torch.ones(17, 4, dtype=torch.bool)
+    batch, mask[row, 0] = torch.randn(17, 4), False
+    step = autobatch.infer_step(model)(lambda batch: batch[0].masked_scatter(batch[1], model(batch[0])))
+    with inject_oom(model[0].up, above=4) as fault:
+        output = step((batch, mask))
+    assert (bool(fault.fired), step.strategy) == (True, "chunk")
+    torch.testing.assert_close(output, batch.masked_scatter(mask, model(batch)))

@@ -13,8 +13,10 @@ def _names(text: str) -> frozenset[str]:
 # The result is the input, perhaps in other memory or another precision.
 COPIES = _names("clone detach alias _to_copy contiguous _pin_memory")
 WAITS = _names("_c10d_functional::wait_tensor _c10d_functional::_wrap_tensor_autograd")
+# How many elements these give or take depends on their inputs' values.
 SHAPED_BY_VALUES = _names(
-    "index nonzero masked_select unique_dim unique_consecutive _unique _unique2 bincount repeat_interleave"
+    "index nonzero masked_select masked_scatter unique_dim unique_consecutive _unique _unique2 bincount "
+    "repeat_interleave"
 )
 # The elements keep their order, and only the shape changes.
 RESHAPES = _names("view _unsafe_view _reshape_alias reshape squeeze unsqueeze")

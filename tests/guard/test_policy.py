@@ -195,15 +195,21 @@ def test_a_real_shortage_settles_at_once_near_what_fits_and_grows_with_no_error(
 def test_a_random_branch_in_python_is_checked_in_every_micro_batch():
     def loss(model, batch):
         scores = model(batch[0])
-        return scores.std() if chance.random() < 0.05 else scores.square().mean()
+        return scores.std() if is_late and chance.random() < 0.05 else scores.square().mean()
 
-    chance = random.Random(1)
+    chance, is_late = random.Random(1), False
     model = mlp()
     step = autobatch.train_step(model, micro_batch_size=2)(lambda batch: loss(model, batch))
+    step(batch_of(32))
+    assert step.strategy == "accumulate"
+    is_late = True  # so the analysis has seen no draw
     with logged() as log:
-        for _ in range(6):
-            step(batch_of(32))
-    assert any("runs only for some data" in each for each in log)
+        for _ in range(30):
+            batch, start = batch_of(32), chance.getstate()
+            expected = loss(model, batch).detach()
+            chance.setstate(start)
+            torch.testing.assert_close(step(batch), expected)
+    assert any("draws from Python's" in each for each in log)
 
 
 def test_a_first_failure_collects_only_young_garbage_and_a_second_all():

@@ -27,10 +27,12 @@ SEEDED = {
     "the global generator": lambda shape: torch.manual_seed(3) and torch.randn(shape),
     "its own initial seed": lambda shape: torch.manual_seed(torch.initial_seed()) and torch.randn(shape),
     "a fork": forked,
+    "a seed from the rows": lambda shape: torch.manual_seed(shape[0]) and torch.randn(shape),
     "dropout": lambda shape: torch.manual_seed(3) and torch.dropout(torch.ones(shape), 0.5, True),
 }
 UNSEEDED = {
     "the global generator": torch.randn,
+    "a time for each row, then noise": lambda shape: torch.randint(9, (shape[0], 1, 1)) * torch.randn(shape),
     "a kept generator": lambda shape: torch.randn(shape, generator=GENERATOR),
     "dropout": lambda shape: torch.dropout(torch.ones(shape), 0.5, True),
 }

@@ -44,7 +44,7 @@ def find_chunkable(
     last_use = {ref.id: position for position, op in enumerate(large.ops) for _, ref in op.inputs()}
     last_use |= {key: max(position, last_use.get(key, 0)) for key, position in large.hooked.items()}
     first_time_only = places_of(first.ops) - places_of(large.ops)
-    seeded = large.seeded(first)
+    seeded = large.seeded(first, small)
     calls: dict[nn.Module, tuple[list[ModuleCall], list[ModuleCall]]] = defaultdict(lambda: ([], []))
     for side, trace in enumerate((small, large)):
         for call in trace.calls:

@@ -16,6 +16,8 @@ from autobatch.strategies.analysis.sum_rules import follow_sums
 from autobatch.strategies.analysis.trace import Key, Op, Ref, Trace
 from autobatch.strategies.analysis.values import SHARED, Kind, Reason, Value, mixed
 
+_ONE_DRAW = "makes one random draw for the whole batch"
+
 
 class Dataflow:
     """The `Value` of each tensor of the larger trace."""
@@ -28,6 +30,10 @@ class Dataflow:
         self.exports: list[Pair] = []  # the operators by which something of the batch left torch
         self._varying: set[Key] = set()
         self.branch: Reason | None = None  # set if the step looks at the batch in a way that no split can repeat
+        self.exported_draw: Reason | None = None  # set if Python sees a random value, and may use it for all rows
+        self._noise: set[int] = set()  # the tensors that come of random draws, and not of the batch
+        # Here cuDNN draws a seed for its dropout, and not a value for the batch.
+        self._cudnn_sites = {op.key[0] for op in large.ops if op.name == "_cudnn_init_dropout_state"}
 
     def varying(self) -> frozenset[Key]:
         """The operators whose numbers are known to change with the rows."""
@@ -61,6 +67,7 @@ class Dataflow:
             value = self._value(pair)
             for index, ref in enumerate(large.outputs):
                 self.values[ref.id] = value[index] if isinstance(value, list) else value
+            self._note_noise(pair)
         if len(small_ops) != len(large_ops):
             return Reason("the number of operators changes with the number of rows", False)
         return None
@@ -99,6 +106,20 @@ class Dataflow:
             return mixed(op, "is not known to treat rows apart", is_certain=op.name.startswith(("c10d", "_c10d")))
         return follow_sums(pair) or follow_rows(pair)
 
+    def _note_noise(self, pair: Pair) -> None:
+        """Noise may differ between the rows. What they share would be drawn again in each micro-batch."""
+        others = [each.value for each in pair.inputs if each.ref.id not in self._noise]
+        if not self._draws(pair.large) and len(others) == len(pair.inputs):
+            return
+        if all(each.kind is Kind.SHARED or (each.kind is Kind.ROWS and not each.owners) for each in others):
+            for ref in pair.large.outputs:
+                self._noise.add(ref.id)
+                if self.values[ref.id].kind is Kind.SHARED:
+                    self.values[ref.id] = mixed(pair.large, _ONE_DRAW)
+
+    def _draws(self, op: Op) -> bool:
+        return op.is_random and op.key[0] not in self._cudnn_sites
+
     def _stacked_items(self, pair: Pair) -> Value | None:
         """A list with a tensor for each row becomes rows when it is stacked or concatenated, in order."""
         items = pair.large.arguments["tensors"] if pair.large.name in ("stack", "cat") else []
@@ -121,6 +142,10 @@ class Dataflow:
     def _note_export(self, pair: Pair) -> None:
         self.exports.append(pair)
         value, result = pair.inputs[0].value, pair.large.result
+        is_draw = pair.inputs[0].ref.id in self._noise and value.kind in (Kind.MIXED, Kind.ROWS)
+        if is_draw and not pair.large.is_returned:
+            site = pair.large.key[0]
+            self.exported_draw = Reason(f"a random value leaves torch at {site}, and may apply to all rows")
         # If every micro-batch takes one branch, so does the whole batch, but only for the likes of `any()`.
         if (
             isinstance(result, bool)
@@ -145,7 +170,6 @@ class Dataflow:
         op, name = pair.large, pair.large.name
         if name in operators.UNINITIALIZED:
             return Value(Kind.UNINITIALIZED)
-        is_random = name in operators.RANDOM_FACTORIES or name in ("bernoulli", "normal", "native_dropout", "randperm")
         has_exported = any(not isinstance(each.large.result, int | float) for each in self.exports)
         if not op.outputs:
             return SHARED
@@ -160,17 +184,13 @@ class Dataflow:
             if name in ("arange", "repeat") or (name == "lift_fresh" and not has_exported):
                 return value
             is_uniform = name in operators.FACTORIES or name in ("expand", "copy", "fill")
-            if (
-                (is_uniform or is_random)
-                and name != "randperm"
-                and value.kind is Kind.ROWS
-                and not pair.changed_numbers()
-            ):
+            is_independent = name in operators.RANDOM_FACTORIES or name in ("bernoulli", "normal", "native_dropout")
+            if (is_uniform or is_independent) and value.kind is Kind.ROWS and not pair.changed_numbers():
                 return replace(value, owners=None)
             return mixed(op, "gives each row a value that depends on the other rows, or on its place among them")
         small, large = pair.made_numbers()
-        if is_random:
-            return mixed(op, "makes one random draw for the whole batch")
+        if self._draws(op):
+            return mixed(op, _ONE_DRAW)
         if name == "lift_fresh" and has_exported and large is None:
             return mixed(op, "may bring back what the step worked out from the batch outside torch", is_certain=False)
         if small != large and len(large or ()) == 1 and not pair.inputs and pair.sizes.grows(small[0], large[0]):

@@ -32,7 +32,7 @@ from autobatch.strategies.analysis.pair import Sizes
 from autobatch.strategies.analysis.runs import Run, Runner
 from autobatch.strategies.analysis.trace import Op
 from autobatch.strategies.analysis.values import Denominator, Kind, Reading, Reason
-from autobatch.strategies.analysis.writers import modules_that_write
+from autobatch.strategies.analysis.writers import draws_outside_torch, modules_that_write
 from autobatch.strategies.joining import Rule
 from autobatch.strategies.observer import Expected, axes_of, places_of
 from autobatch.strategies.unwatched import modules_without
@@ -81,7 +81,9 @@ def judge(
         for module, found in run.changes.items()
         if run is not first or any(r for _, r in found)
     ]
-    stateful += map(id, modules_that_write(runner, batch.copies_of(row, sizes.small), state, is_fake=is_fake))
+    few = batch.copies_of(row, sizes.small)
+    draws = draws_outside_torch(runner, few, small, is_fake=is_fake)
+    stateful += map(id, modules_that_write(runner, few, state, is_fake=is_fake, with_draws=draws))
     chunkable = cache(lambda: find_chunkable(traces[0], traces[1], traces[2], sizes, stateful))
     traces = [run.trace for run in runs]
     if not (small.is_finished and large.is_finished):
@@ -91,9 +93,13 @@ def judge(
         )
         return Analysis(batch.layout, reason, chunkable=chunkable, has_finished=error is None)
     analysis, reader = _read(runner, small, large, batch, sizes)
-    for position in large.trace.seeded(first.trace)[:1]:
+    for position in large.trace.seeded(first.trace, small.trace)[:1]:
         site = large.trace.ops[position].key[0]
         reader.reasons.append(Reason(f"it seeds the generator at {site}, so each micro-batch would get the same noise"))
+    if draws:
+        reader.reasons.append(
+            Reason("it draws from Python's or NumPy's generator, and the value may apply to all rows")
+        )
     analysis.chunkable, analysis.has_finished, analysis.hidden_write = chunkable, True, large.hidden_write
     analysis.bytes_outside_chunks = lambda rows: bytes_outside(chunkable(), traces[1], traces[2], sizes, rows)
     changes = _state_reasons(step, runs, state)
@@ -128,7 +134,7 @@ def judge(
     analysis.tries_chunks_first = is_strict and bool(chunkable())
     analysis.doubt = None if is_users else reader.made_outside or (doubts[0] if is_strict else None)
     may_sort = bool(doubts) or any(type(op.result) is list or is_array(op.result) for op in large.trace.ops)
-    del runs[:], first, small, large
+    del runs[:], first, small, large, few
     compared = (
         rows_to_compare(batch, size, row, 2 if doubts else 1, may_sort)
         if not is_fake or doubts or with_gradients
@@ -167,7 +173,7 @@ def _read(runner: Runner, small: Run, large: Run, batch: Batch, sizes: Sizes) ->
         is_count = value.kind is Kind.SUM and not (value.denominators or pair.inputs[0].ref.requires_grad)
         if is_count and not is_explained and not isinstance(pair.large.result, bool):
             reader.reasons.append(Reason(f"a count over the batch leaves torch at {pair.large.key[0]}", False))
-    reader.reasons += filter(None, (misalignment, flow.branch, flow.reappearing_export()))
+    reader.reasons += filter(None, (misalignment, flow.branch, flow.exported_draw, flow.reappearing_export()))
     ops = large.trace.ops
     hidden = {op.key for op in ops if op.is_compiled}
     needed = [each.divisor.key for each in denominators if not each.is_by_rows] + [

@@ -57,6 +57,7 @@ class Run:
     loss_ref: Ref | None = None
     has_custom_backward: bool = False
     hidden_write: Path | None = None  # an entry of the batch that it changed through `.data` or NumPy
+    positions_outside_torch: bytes | None = None  # of Python's and NumPy's generators, if they have moved
     gradients: Tensor | None = None  # a row of a few elements for each
     changes: dict[nn.Module, list[tuple[str, bool]]] = field(default_factory=dict)  # names, and if they held rows
 
@@ -93,6 +94,7 @@ class Runner:
         run = Run(Trace(state.copy_on_write.backup, is_fake=is_fake))
         with_weights = not state.inventory.has_fsdp
         before = {each: ModuleState([each], (), with_weights=with_weights) for each in state.inventory.own_modules}
+        positions = state.inventory.generators.positions_outside_torch()
         try:
             if draws_first:
                 state.inventory.generators.advance_torch()
@@ -116,6 +118,8 @@ class Runner:
             with torch.inference_mode(False):
                 step.model.reset()
             clear_gradients(state.parameters())
+            if (moved := state.inventory.generators.positions_outside_torch()) != positions:
+                run.positions_outside_torch = moved
             state.restore_generators()
             torch.clear_autocast_cache()
         run.changes = {m: found for m, saved in before.items() if (found := list(_changes(m, saved, run.trace)))}

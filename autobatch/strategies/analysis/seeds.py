@@ -1,4 +1,4 @@
-"""Reading the state from which a random operator draws, which shows whether the step has seeded it."""
+"""Which operators are random, and the state from which one draws, which shows whether the step has seeded it."""
 
 from __future__ import annotations
 
@@ -12,12 +12,15 @@ from autobatch.strategies.analysis.sites import is_wrappers_own
 from autobatch.torch_internals import without_torch_function
 
 
-def random_state_for(operator: Any, arguments: dict[str, Any]) -> int | None:
-    """A hash of that state, or None if the operator draws nothing or its generator is out of reach."""
+def is_random(operator: Any, arguments: dict[str, Any]) -> bool:
+    """Whether this call draws from a generator for the step."""
     if torch.Tag.nondeterministic_seeded not in getattr(operator, "tags", ()) or is_wrappers_own():
-        return None
-    if not all(arguments.get(name, True) for name in ("dropout_p", "dropout")):  # as in attention and recurrent layers
-        return None
+        return False
+    return all(arguments.get(name, True) for name in ("dropout_p", "dropout"))  # as in attention and recurrent layers
+
+
+def random_state_for(arguments: dict[str, Any]) -> int | None:
+    """A hash of the state of a random operator's generator, or None if that is out of reach."""
     devices = [arguments.get("device"), *(each.device for each in tensors_among(list(arguments.values())))]
     generator = arguments.get("generator") or default_generator_of(next(filter(None, devices), torch.device("cpu")))
     with without_torch_function():  # or the trace would take `tolist` for the step's own

@@ -26,7 +26,7 @@ from autobatch.state.backup import Backup
 from autobatch.strategies.analysis import operators
 from autobatch.strategies.analysis.backward import has_custom_function, may_add_hook
 from autobatch.strategies.analysis.safe_run import SafeRunner
-from autobatch.strategies.analysis.seeds import random_state_for
+from autobatch.strategies.analysis.seeds import is_random, random_state_for
 from autobatch.strategies.analysis.sites import (
     Site,
     current_site,
@@ -83,6 +83,7 @@ class Op:
     is_dtensors_own: bool = False
     is_for_show: bool = False  # its result only goes into a message
     is_grad_enabled: bool = False
+    is_random: bool = False
     random_state: int | None = None  # for a random operator, a hash of its generator's state
     result: Any = None
     is_returned: bool = False  # the step's output holds that very list, and not one made from it
@@ -146,10 +147,14 @@ class Trace:
             return ref
         return self._add("written through a view", {"self": ref, "views": writes}, [tensor])[0]
 
-    def seeded(self, other: Trace) -> list[int]:
-        """The positions of the random operators that draw the same in a run that began in another random state."""
-        others = {(op.key, op.random_state) for op in other.ops if op.random_state is not None}
-        return [position for position, op in enumerate(self.ops) if (op.key, op.random_state) in others]
+    def seeded(self, one: Trace, other: Trace) -> list[int]:
+        """The positions of the random operators that draw the same in those two, which began in different states.
+
+        They must be of one size, or the draws for a further row could make up for the difference.
+        """
+        states = {op.key: op.random_state for op in one.ops if op.random_state is not None}
+        keys = {op.key for op in other.ops if op.key in states and op.random_state == states[op.key]}
+        return [position for position, op in enumerate(self.ops) if op.key in keys]
 
     def parameter_ids(self) -> dict[int, object]:
         """For the id of each parameter's ref, the parameter's own, which is the same in every trace."""
@@ -250,7 +255,8 @@ class Trace:
         ):
             for tensor in tensors_among(given.get(key)):
                 self._keep_contents(tensor, _MOST_INDICES)
-        random_state = random_state_for(operator, given)
+        draws = is_random(operator, given)
+        random_state = random_state_for(given) if draws else None
         result = self.runner.run(operator, args, kwargs)
         outputs = tensors_among(result)
         # Tensor-parallel ranks hold the same rows, so adding up their parts leaves each row on its own.
@@ -267,7 +273,7 @@ class Trace:
         op = self.ops[-1]
         op.is_pointwise = torch.Tag.pointwise in getattr(operator, "tags", ()) or name in operators.COPIES
         op.is_dtensors_own = name.startswith("_c10d_functional") and is_dtensors_own()
-        op.is_grad_enabled, op.random_state = torch.is_grad_enabled(), random_state
+        op.is_grad_enabled, op.is_random, op.random_state = torch.is_grad_enabled(), draws, random_state
         op.result = result if isinstance(result, int | float | complex) else None
         inputs = set(storages_of(tensors_among(list(given.values()))))
         for tensor, ref in zip(outputs, refs, strict=True):

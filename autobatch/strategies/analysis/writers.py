@@ -13,21 +13,31 @@ from autobatch.patching import for_this_thread
 from autobatch.state.arrays import SavedArrays, is_ndarray
 from autobatch.state.saved import SavedState
 from autobatch.state.variables import SavedVariables
-from autobatch.strategies.analysis.runs import Runner
+from autobatch.strategies.analysis.runs import Run, Runner
 
 
-def modules_that_write(runner: Runner, batch: Batch, state: SavedState, *, is_fake: bool) -> list[nn.Module]:
-    """If earlier runs have changed any variable, object or array, one more run shows in which calls that happens."""
+def draws_outside_torch(runner: Runner, batch: Batch, run: Run, *, is_fake: bool) -> bool:
+    """Whether the step draws from a generator of Python or NumPy. Another thread would not move it alike twice."""
+    moved = run.positions_outside_torch
+    return moved is not None and runner.run(batch, is_fake=is_fake).positions_outside_torch == moved
+
+
+def modules_that_write(
+    runner: Runner, batch: Batch, state: SavedState, *, is_fake: bool, with_draws: bool
+) -> list[nn.Module]:
+    """If earlier runs have changed a variable, object, array or generator, one more shows in which calls they do."""
+    positions = state.inventory.generators.positions_outside_torch if with_draws else bytes
     changed = [*state.variables.holders_of_results(), *(state.objects.changed() if state.objects else ())]
     found: list[nn.Module] = []
-    before: dict[nn.Module, tuple[SavedVariables, SavedArrays]] = {}
+    before: dict[nn.Module, tuple[SavedVariables, SavedArrays, bytes]] = {}
 
     def enter(module: nn.Module, _: object) -> None:
-        before[module] = SavedVariables(changed, with_counters=True), SavedArrays(filter(is_ndarray, changed))
+        arrays = SavedArrays(filter(is_ndarray, changed))
+        before[module] = SavedVariables(changed, with_counters=True), arrays, positions()
 
     def leave(module: nn.Module, *_: object) -> None:
-        variables, arrays = before[module]
-        if variables.holders_of_results() or arrays.changed():
+        variables, arrays, start = before[module]
+        if variables.holders_of_results() or arrays.changed() or positions() != start:
             found.append(module)
 
     @contextmanager
@@ -39,6 +49,6 @@ def modules_that_write(runner: Runner, batch: Batch, state: SavedState, *, is_fa
                     hooks.enter_context(module.register_forward_hook(for_this_thread(leave), prepend=True))
             yield
 
-    if changed:
+    if changed or with_draws:
         runner.run(batch, is_fake=is_fake, watch=watching)
     return found

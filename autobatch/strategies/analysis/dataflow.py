@@ -32,8 +32,6 @@ class Dataflow:
         self.branch: Reason | None = None  # set if the step looks at the batch in a way that no split can repeat
         self.exported_draw: Reason | None = None  # set if Python sees a random value, and may use it for all rows
         self._noise: set[int] = set()  # the tensors that come of random draws, and not of the batch
-        # Here cuDNN draws a seed for its dropout, and not a value for the batch.
-        self._cudnn_sites = {op.key[0] for op in large.ops if op.name == "_cudnn_init_dropout_state"}
 
     def varying(self) -> frozenset[Key]:
         """The operators whose numbers are known to change with the rows."""
@@ -118,7 +116,7 @@ class Dataflow:
                     self.values[ref.id] = mixed(pair.large, _ONE_DRAW)
 
     def _draws(self, op: Op) -> bool:
-        return op.is_random and op.key[0] not in self._cudnn_sites
+        return op.is_random and op.key[0] not in self.large.cudnn_seed_sites
 
     def _stacked_items(self, pair: Pair) -> Value | None:
         """A list with a tensor for each row becomes rows when it is stacked or concatenated, in order."""

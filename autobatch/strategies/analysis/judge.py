@@ -82,7 +82,7 @@ def judge(
         if run is not first or any(r for _, r in found)
     ]
     few = batch.copies_of(row, sizes.small)
-    draws = draws_outside_torch(runner, few, small, is_fake=is_fake)
+    draws = draws_outside_torch(runner, few, small)
     stateful += map(id, modules_that_write(runner, few, state, is_fake=is_fake, with_draws=draws))
     chunkable = cache(lambda: find_chunkable(traces[0], traces[1], traces[2], sizes, stateful))
     traces = [run.trace for run in runs]

@@ -118,6 +118,7 @@ class Trace:
         self.state_writes: list[int] = []  # positions of the operators that wrote to tensors from before the run
         self.hooked: dict[int, int] = {}  # where in `ops` a tensor got a gradient hook, by the id of its ref
         self.gradient_use: Site | None = None  # where the step got or set a parameter's `.grad`
+        self.cudnn_seed_sites: set[Site] = set()  # where cuDNN draws a seed for its dropout, not a value for the batch
         self._backup, self.runner = backup, SafeRunner(is_fake=is_fake)
         self._ids, self._calls_at = count(), Counter[tuple[Site, str]]()
         self._known = WeakIdKeyDictionary()  # for each tensor: its id, and how many writes its storage had had
@@ -274,6 +275,8 @@ class Trace:
         op.is_pointwise = torch.Tag.pointwise in getattr(operator, "tags", ()) or name in operators.COPIES
         op.is_dtensors_own = name.startswith("_c10d_functional") and is_dtensors_own()
         op.is_grad_enabled, op.is_random, op.random_state = torch.is_grad_enabled(), draws, random_state
+        if name == "_cudnn_init_dropout_state":
+            self.cudnn_seed_sites.add(op.key[0])
         op.result = result if isinstance(result, int | float | complex) else None
         inputs = set(storages_of(tensors_among(list(given.values()))))
         for tensor, ref in zip(outputs, refs, strict=True):

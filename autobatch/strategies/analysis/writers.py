@@ -16,9 +16,9 @@ from autobatch.state.variables import SavedVariables
 from autobatch.strategies.analysis.runs import Run, Runner
 
 
-def draws_outside_torch(runner: Runner, batch: Batch, run: Run, *, is_fake: bool) -> bool:
+def draws_outside_torch(runner: Runner, batch: Batch, run: Run) -> bool:
     """Whether the step draws from a generator of Python or NumPy. Another thread would not move it alike twice."""
-    moved = run.positions_outside_torch
+    moved, is_fake = run.positions_outside_torch, run.trace.runner.is_fake
     return moved is not None and runner.run(batch, is_fake=is_fake).positions_outside_torch == moved
 
 

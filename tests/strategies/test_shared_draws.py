@@ -56,10 +56,10 @@ class Model(nn.Module):
         return self.function(self, x)
 
 
-def strategy_beside_a_plain_step(function):
+def strategy_beside_a_plain_step(function, **options):
     """Also checks the loss and the gradients, over several batches and so for several draws."""
     plain = copy.deepcopy(model := Model(function))
-    step = autobatch.train_step(model, exact=True)(lambda batch: model(batch).square().mean())
+    step = autobatch.train_step(model, exact=True, **options)(lambda batch: model(batch).square().mean())
     for batch in torch.randn(3, 16, 8):
         draw_again = RandomGenerators([], [OWN]).save()
         (expected := plain(batch).square().mean()).backward()
@@ -103,6 +103,29 @@ def test_noise_for_each_row_is_accumulated_also_if_it_is_returned():
     def loss(batch):
         times = torch.randint(8, (len(batch),))
         return model(batch * TABLE[times] + torch.randn_like(batch)).square().mean(), times.tolist()
+
+    model = Unit(8)
+    assert strategy_when_split(model, loss, torch.randn(8, 8)) == "accumulate"
+
+
+@pytest.mark.parametrize(
+    "noise",
+    [
+        lambda rows: torch.rand(rows // 2, 8).repeat(2, 1),
+        lambda rows: torch.rand(rows // 2, 8).repeat_interleave(2, 0),
+        lambda rows: torch.cat([half := torch.rand(rows // 2, 8), -half]),
+        lambda rows: torch.cat([half := torch.rand(rows // 2), -half]).view(rows, 1),
+        lambda rows: torch.rand(rows).repeat(8).view(rows, 8),
+    ],
+    ids=["repeated", "interleaved", "antithetic", "reshaped", "repeated across rows"],
+)
+def test_noise_that_some_rows_share_is_drawn_once(noise):
+    assert strategy_beside_a_plain_step(lambda model, x: model.body(x * noise(len(x))), multiple_of=2) == "chunk"
+
+
+def test_noise_that_is_repeated_with_its_rows_is_accumulated():
+    def loss(batch):
+        return model(batch.repeat(2, 1) * torch.rand(len(batch), 1).repeat(2, 8)).square().mean()
 
     model = Unit(8)
     assert strategy_when_split(model, loss, torch.randn(8, 8)) == "accumulate"

@@ -50,6 +50,8 @@ class Dataflow:
             return SHARED
         if axis < 0:
             return Value(Kind.MIXED, reason=Reason("an input does not grow in proportion to the rows", False))
+        if large.shape[axis] % self.sizes.large:  # as with one value for each pair of rows
+            return Value(Kind.MIXED, reason=Reason("several rows share each part of an input", False))
         return Value(Kind.ROWS, axis, rows.in_blocks(large.shape[axis], self.sizes.large), **details)
 
     def follow(self, small_ops: Iterable[Op], large_ops: Iterable[Op]) -> Reason | None:

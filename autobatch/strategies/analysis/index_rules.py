@@ -50,7 +50,7 @@ def follow_index(pair: Pair, live: list[Input]) -> Value | None:
         return replace(live[0].value, axis=axis, is_positional=is_positional, is_arange=False)
     if pointer.value.kind is not Kind.ROWS:
         return mixed(op, "takes rows by their place in the batch")
-    owners = _owners(pair, source)
+    owners = pair.owners_of(source)
     if (chosen := _chosen(pair, source, pointer, indices)) is None:
         return mixed(op, "lets one row take from another")
     is_mask = pointer.ref.dtype == torch.bool or op.name == "nonzero"
@@ -70,10 +70,10 @@ def _scattered_by_mask(pair: Pair) -> Value:
     target, mask, source = pair.inputs
     contents = pair.contents.get(mask.ref.id)
     is_plain = all(e.value.kind is Kind.ROWS and not (e.value.axis or e.value.is_positional) for e in pair.inputs)
-    if is_plain and contents is not None and _owners(pair, mask) == _owners(pair, target):
+    if is_plain and contents is not None and pair.owners_of(mask) == pair.owners_of(target):
         places = contents.expand(target.ref.shape).reshape(len(contents), -1).sum(1).tolist()
-        wanted = rows.merged(zip(rows.each_position(_owners(pair, target)), places, strict=True))
-        if wanted == rows.merged((row, n * math.prod(source.ref.shape[1:])) for row, n in _owners(pair, source)):
+        wanted = rows.merged(zip(rows.each_position(pair.owners_of(target)), places, strict=True))
+        if wanted == rows.merged((row, n * math.prod(source.ref.shape[1:])) for row, n in pair.owners_of(source)):
             return replace(target.value, is_arange=False)
     return mixed(pair.large, "lets one row take from another")
 
@@ -95,14 +95,10 @@ def _indices_by_axis(pair: Pair) -> dict[int, Input]:
     return by_axis
 
 
-def _owners(pair: Pair, each: Input) -> rows.Owners:
-    return each.value.owners or rows.in_blocks(each.ref.shape[each.value.axis], pair.sizes.large)
-
-
 def _chosen(pair: Pair, source: Input, pointer: Input, indices: dict[int, Input]) -> rows.Owners | None:
     """The owners of the selected positions, or None if an index points into another row."""
-    own, contents = _owners(pair, pointer), pair.contents.get(pointer.ref.id)
-    if pointer.value.is_arange and own == _owners(pair, source):
+    own, contents = pair.owners_of(pointer), pair.contents.get(pointer.ref.id)
+    if pointer.value.is_arange and own == pair.owners_of(source):
         return own
     if contents is None:
         return None
@@ -112,7 +108,7 @@ def _chosen(pair: Pair, source: Input, pointer: Input, indices: dict[int, Input]
         first_axis = min(axis for axis, each in indices.items() if each is pointer)
         is_aligned = pointer.value.axis + first_axis == source.value.axis and source.value.owners in (None, own)
         return rows.merged((row, 1) for row in owner_of_index[contents != 0].tolist()) if is_aligned else None
-    owner_of_source = torch.tensor(rows.each_position(_owners(pair, source)), device="cpu")
+    owner_of_source = torch.tensor(rows.each_position(pair.owners_of(source)), device="cpu")
     is_within = bool(((contents >= -len(owner_of_source)) & (contents < len(owner_of_source))).all())
     return (
         own if pointer.value.is_positional and is_within and owner_of_source[contents].equal(owner_of_index) else None

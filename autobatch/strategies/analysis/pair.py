@@ -6,6 +6,7 @@ import math
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
+from autobatch.strategies.analysis.rows import Owners, in_blocks
 from autobatch.strategies.analysis.trace import Op, Ref
 from autobatch.strategies.analysis.values import Value
 
@@ -68,6 +69,10 @@ class Pair:
     def axis(self, index: int = 0) -> int | None:
         small, large = self.outputs[index]
         return self.sizes.axis_of(small.shape, large.shape)
+
+    def owners_of(self, each: Input) -> Owners:
+        """Positions that any row may own are dealt out in equal blocks."""
+        return each.value.owners or in_blocks(each.ref.shape[each.value.axis], self.sizes.large)
 
     def changed_numbers(self) -> list[str]:
         """The arguments that hold numbers, other than shapes and the rows' bounds, and differ between the traces."""

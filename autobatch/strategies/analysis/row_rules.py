@@ -45,13 +45,7 @@ def follow_rows(pair: Pair, *, allows_changed_numbers: bool = False) -> Value | 
     if name == "as_strided" and op.outputs[0].shape == live[0].ref.shape and math.prod(op.outputs[0].shape[2:]) == 1:
         return _apart(pair, live)  # pooling to one pixel only relabels its strides
     if name == "repeat":
-        axis = pair.axis() or 0
-        return replace(
-            live[0].value,
-            axis=axis,
-            is_arange=False,
-            owners=live[0].value.owners and rows.merged(live[0].value.owners * op.arguments["repeats"][axis]),
-        )
+        return _repeated(pair, live[0])
     if name in operators.ALONG_DIMS:
         return _along_dims(pair, live)
     verdicts = {
@@ -114,9 +108,16 @@ def _reshaped(pair: Pair, source: Input) -> Value:
     shape, new_shape = source.ref.shape, pair.large.outputs[0].shape
     if value.owners is None and rows.lies_within(new_shape, axis, shape, value.axis):
         return replace(value, axis=axis)
-    before = value.owners or rows.in_blocks(shape[value.axis], pair.sizes.large)
-    owners = rows.reshaped(before, shape, value.axis, new_shape, axis)
+    owners = rows.reshaped(pair.owners_of(source), shape, value.axis, new_shape, axis)
     return mixed(pair.large, "regroups the rows") if owners is None else replace(value, axis=axis, owners=owners)
+
+
+def _repeated(pair: Pair, source: Input) -> Value:
+    value, axis = replace(source.value, is_arange=False), pair.axis() or 0
+    if (times := pair.large.arguments["repeats"][axis]) == 1:
+        return replace(value, axis=axis)
+    # Noise may go to any row, but its copies must go to the same one.
+    return replace(value, axis=axis, owners=rows.merged(pair.owners_of(source) * times))
 
 
 def _reduced(pair: Pair, source: Value, kind: Kind, mean_by: str | None = None, *, is_by_rows: bool = True) -> Value:
@@ -179,7 +180,7 @@ def _along_dims(pair: Pair, live: list[Input]) -> Value | list[Value]:
         value = _reduced(pair, source.value, _REDUCED[op.name], "elements" if op.name == "mean" else None)
         return [value, mixed(op, "gives the place of a row")][: len(op.outputs)]
     length = source.ref.shape[source.value.axis]
-    owners = [each.value.owners or rows.in_blocks(each.ref.shape[each.value.axis], pair.sizes.large) for each in live]
+    owners = [pair.owners_of(each) for each in live]
     if op.name == "cat" and len(live) == len(pair.inputs):
         flags: dict[str, Any] = {
             key: any(getattr(each.value, key) for each in live) for key in ("is_positional", "is_ragged")

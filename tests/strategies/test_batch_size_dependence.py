@@ -34,6 +34,12 @@ def before_leaving_torch(y, weights):
     return y
 
 
+def zeroed(y, index):
+    y = y.clone()
+    y[index] = 0
+    return y
+
+
 DEPENDENT = {
     "a row of a table": lambda y, weights: y * TABLE[len(y) // 8],
     "a slice of a table": lambda y, weights: y * TABLE[len(y) // 8 :][:1],
@@ -48,11 +54,17 @@ DEPENDENT = {
     "a loop": repeated,
     "after reading a value": after_reading_a_value,
     "before leaving torch": before_leaving_torch,
+    "a write to the first rows": lambda y, weights: zeroed(y, (slice(10), 0)),
+    "a write to the first rows of a constant": lambda y, weights: y * zeroed(torch.ones(len(y), 1), slice(0, 10)),
+    "a write to most rows": lambda y, weights: zeroed(y, (slice(len(y) - len(y) // 8), 0)),
+    "the first rows of a selection": lambda y, weights: y[y[:, 0] > -2][:10, :],
 }
 INDEPENDENT = {
     "another kernel for many rows": lambda y, weights: torch.cdist(y, TABLE[:4]),
     "another path for fake tensors": lambda y, weights: y + 0 if is_fake(y) else y * 1,
     "a broadcast axis": lambda y, weights: y * TABLE[:1][: len(y)],
+    "a write to all rows": lambda y, weights: zeroed(y, (slice(len(y)), 0)),
+    "a bound beyond another axis": lambda y, weights: y[:, :10],
 }
 
 

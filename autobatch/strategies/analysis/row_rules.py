@@ -9,10 +9,10 @@ from typing import Any
 from autobatch.strategies.analysis import operators, rows
 from autobatch.strategies.analysis.index_rules import follow_index
 from autobatch.strategies.analysis.pair import IRREGULAR, Input, Pair
+from autobatch.strategies.analysis.slices import NO_BOUND
 from autobatch.strategies.analysis.values import SHARED, Denominator, Kind, Reading, Value, mixed
 
 _NONE, _MEAN = 0, 1  # torch's codes for `reduction`
-_NO_BOUND = 2**62
 _REDUCED = {
     **dict.fromkeys(("sum", "nansum", "mean", "count_nonzero"), Kind.SUM),
     **dict.fromkeys(("max", "amax", "any", "_is_any_true"), Kind.MAX),
@@ -191,7 +191,7 @@ def _along_dims(pair: Pair, live: list[Input]) -> Value | list[Value]:
     if op.name in ("slice", "split", "split_with_sizes", "unsafe_split"):
         # A fixed bound, as in `x[:16]`, takes all of a few rows and only some of many.
         bounds = ((pair.small.arguments.get(name), op.arguments.get(name)) for name in ("start", "end", "split_size"))
-        if any(small == large and large and abs(large) < _NO_BOUND for small, large in bounds):
+        if any(small == large and large and abs(large) < NO_BOUND for small, large in bounds):
             return mixed(op, "takes a fixed number of rows")
         start, step, parts = op.arguments.get("start") or 0, op.arguments.get("step", 1), []
         start = max(start + length, 0) if start < 0 else start

@@ -34,6 +34,7 @@ from autobatch.strategies.analysis.sites import (
     is_in_compiled_code,
     is_wrappers_own,
 )
+from autobatch.strategies.analysis.slices import never_skipped
 from autobatch.torch_internals import (
     OperatorMode,
     is_fake,
@@ -337,6 +338,8 @@ class _MethodMode(TorchFunctionMode):
             return None
         if getattr(func, "__self__", None) is Tensor.grad:
             self._trace.note_gradient_use(args[0])
+        if func in (Tensor.__getitem__, Tensor.__setitem__):
+            args = args[0], never_skipped(args[1]), *args[2:]
         ops, start = self._trace.ops, len(self._trace.ops)
         result = func(*args, **(kwargs or {}))
         if func is Tensor.__format__:

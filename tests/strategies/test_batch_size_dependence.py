@@ -4,6 +4,7 @@ import copy
 import logging
 from unittest import mock
 
+import numpy
 import pytest
 import torch
 from torch import nn
@@ -58,6 +59,15 @@ DEPENDENT = {
     "a write to the first rows of a constant": lambda y, weights: y * zeroed(torch.ones(len(y), 1), slice(0, 10)),
     "a write to most rows": lambda y, weights: zeroed(y, (slice(len(y) - len(y) // 8), 0)),
     "the first rows of a selection": lambda y, weights: y[y[:, 0] > -2][:10, :],
+    "a list with a place for each row": lambda y, weights: y * torch.tensor([[1.0 + i // 8] for i in range(len(y))]),
+    "an array of the same": lambda y, weights: y * torch.from_numpy(numpy.arange(len(y)) < 8)[:, None],
+}
+SELECTIONS = {
+    "a known mask": lambda y: y[torch.ones(len(y), dtype=torch.bool)],
+    "a mask from the model": lambda y: y[y > -2],
+    "a mask of columns": lambda y: y[:, TABLE[0] != TABLE[0, 1]],
+    "masked_select": lambda y: y.masked_select(torch.ones(len(y), 1, dtype=torch.bool)),
+    "nonzero": lambda y: y[(y[:, 0] > -2).nonzero()[:, 0]],
 }
 INDEPENDENT = {
     "another kernel for many rows": lambda y, weights: torch.cdist(y, TABLE[:4]),
@@ -65,6 +75,7 @@ INDEPENDENT = {
     "a broadcast axis": lambda y, weights: y * TABLE[:1][: len(y)],
     "a write to all rows": lambda y, weights: zeroed(y, (slice(len(y)), 0)),
     "a bound beyond another axis": lambda y, weights: y[:, :10],
+    "a list that is alike in each row": lambda y, weights: y * torch.tensor([[0.1, -0.1, 0.3, -0.3]] * len(y)),
 }
 
 
@@ -99,6 +110,21 @@ def test_such_code_sees_the_whole_batch(function, loss):
 @pytest.mark.parametrize("function", INDEPENDENT.values(), ids=INDEPENDENT)
 def test_other_differences_are_not_held_against_a_step(function):
     assert strategy_for(function, torch.mean) == "accumulate"
+
+
+@pytest.mark.parametrize("select", SELECTIONS.values(), ids=SELECTIONS)
+def test_code_after_a_mask_is_compared_too(select):
+    assert strategy_for(lambda y, weights: select(y) * (1 + len(y) // 8), torch.sum) == "chunk"
+
+
+@pytest.mark.parametrize("select", SELECTIONS.values(), ids=SELECTIONS)
+def test_a_mask_alone_is_not_held_against_a_step(select):
+    assert strategy_for(lambda y, weights: select(y), torch.mean) == "accumulate"
+
+
+@pytest.mark.parametrize("bound", [min, max])
+def test_a_denominator_with_a_bound(bound):
+    assert strategy_for(lambda y, weights: y[y[:, 0] > -2], lambda y: y.sum() / bound(len(y), 10)) == "chunk"
 
 
 def test_torch_logs_no_error_of_a_run_on_fake_tensors():

@@ -23,6 +23,11 @@ def attention_with_shared_heads(y, labels):
     return F.scaled_dot_product_attention(queries, keys, keys, enable_gqa=True).square().mean()
 
 
+def written(tensor, view_of, values):
+    view_of(tensor := tensor.clone()).copy_(values)
+    return tensor
+
+
 MIXING = {
     "index_fill": lambda y, labels: y.index_fill(1, y.argmax(1) % 3, 0.0).square().mean(),
     "scatter with a shared index": lambda y, labels: y.scatter(1, torch.tensor([[2]]), 0.0).square().mean(),
@@ -35,6 +40,18 @@ MIXING = {
     "a range from the number of rows": lambda y, labels: (y * torch.arange(len(y), len(y) + 4)).mean(),
     "repeat_interleave": lambda y, labels: (y.flatten() * TABLE[0].repeat_interleave(len(y))).mean(),
     "a count as a truth value": lambda y, labels: y.sum() / (labels + 1).sum().bool(),
+    "every other row": lambda y, labels: y[1::2].square().mean(),
+    "a stride that drifts through the rows": lambda y, labels: y.flatten()[1::5].square().mean(),
+    "zeros across rows": lambda y, labels: ((z := y.clone()).view(4, -1)[:2].zero_(), z)[1].square().mean(),
+    "a diagonal along the rows": lambda y, labels: y.repeat(1, 4).diagonal().square().mean(),
+    "as_strided": lambda y, labels: ((total := y.sum(1, keepdim=True)) * total.as_strided(total.shape, (0, 1))).mean(),
+    "a write in another order": lambda y, labels: (
+        written(y.repeat(2, 1), lambda both: both[:, :2], y.repeat_interleave(2, 0)[:, 2:]).prod(1).mean()
+    ),
+    "the same into zeros": lambda y, labels: (
+        written(torch.zeros(2 * len(y), 4), lambda both: both[:, :2], y.repeat(2, 1)[:, 2:]) * y.repeat_interleave(2, 0)
+    ).mean(),
+    "a write across rows": lambda y, labels: written(y, lambda y: y.view(4, -1)[:2], y.T[2:]).square().mean(),
 }
 APART = {
     "index_fill": lambda y, labels: y.index_fill(1, torch.tensor([2]), 0.0).square().mean(),
@@ -43,6 +60,17 @@ APART = {
     "expand and flatten": lambda y, labels: (y.flatten() * TABLE[0].expand(len(y), 4).flatten()).mean(),
     "the same, time first": lambda y, labels: (y.T.flatten() * TABLE[0].repeat_interleave(len(y))).mean(),
     "ones in any shape": lambda y, labels: (y.T * torch.ones(y.numel()).view(4, -1)).mean(),
+    "a write in the same order": lambda y, labels: (
+        written(y.repeat(2, 1), lambda both: both[:, :2], y.repeat(2, 1)[:, 2:]).prod(1).mean()
+    ),
+    "a write to every other place": lambda y, labels: (
+        written(torch.zeros(2 * len(y), 4), lambda both: both[1::2], y) * y.repeat_interleave(2, 0)
+    ).mean(),
+    "every other element": lambda y, labels: (y.flatten()[::2] * y.flatten()[1::2]).mean(),
+    "each row's diagonal": lambda y, labels: y.view(-1, 2, 2).diagonal(dim1=-2, dim2=-1).square().mean(),
+    "pooling with channels last": lambda y, labels: F.adaptive_avg_pool2d(
+        (y[:, :, None, None] * TABLE[:4]).contiguous(memory_format=torch.channels_last), 1
+    ).mean(),
     "mv": lambda y, labels: torch.mv(TABLE, y.sum(0)).sum(),
 }
 

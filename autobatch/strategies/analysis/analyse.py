@@ -85,7 +85,8 @@ def _analyse_layout(step: Step, batch: Batch, state: SavedState, first_row: int)
         if batch.splitter.split is not None and sizes.large > batch.rows:
             continue
         runs, row = _trace(runner, batch, sizes, is_fake, first_row)
-        if not any(run.is_out_of_memory or (is_fake and run.error) for run in runs):
+        lacks_values = is_fake and any(run.error or run.trace.runner.has_made_up_mask for run in runs)
+        if not (lacks_values or any(run.is_out_of_memory for run in runs)):
             break
         _make_room(step, state)
     else:

@@ -83,10 +83,13 @@ class Dataflow:
             return mixed(op, "is not known to treat rows apart", is_certain=False)
         if op.name in operators.SHAPE_COMPARISONS:
             return SHARED
-        if op.name in operators.FACTORIES | operators.UNINITIALIZED | operators.RANDOM_FACTORIES:
+        if _overwrites(op):
+            # The old values are gone, but a write through a view must still go to its own rows' places.
+            target = pair.inputs[0].value
+            if not (target.kind is Kind.MIXED or (target.owners and op.name in operators.POINTWISE)):
+                pair.inputs = pair.inputs[1:]
+        elif op.name in operators.FACTORIES | operators.UNINITIALIZED | operators.RANDOM_FACTORIES:
             pair.inputs = []
-        elif op.name in ("copy", "fill") or (op.name in ("bernoulli", "normal") and _overwrites(op)):
-            pair.inputs = pair.inputs[1:]
         kinds = {each.value.kind for each in pair.inputs}
         if not op.outputs and kinds - {Kind.SHARED} and not (op.key[0].is_harmless or op.is_for_show):
             self._note_export(pair)
@@ -161,7 +164,7 @@ class Dataflow:
             return SHARED
         base = own if own.kind is Kind.ROWS and own.owners else self.rows_value(*pair.outputs[0])
         are_rows = all(each.kind is Kind.ROWS and not each.denominators for each in views)
-        if base.kind is Kind.ROWS and are_rows and not own.denominators:
+        if base.kind is Kind.ROWS and are_rows and not own.denominators and _are_in_place(pair, base):
             return replace(base, is_positional=any(each.is_positional for each in (own, *views)))
         return mixed(pair.large, "puts rows in other places than their own", is_certain=False)
 
@@ -213,6 +216,15 @@ class Dataflow:
         return None
 
 
+def _are_in_place(pair: Pair, base: Value) -> bool:
+    """Whether the views that span the row axis have their rows where the tensor has them."""
+    length = pair.large.outputs[0].shape[base.axis]
+    spanning = (each.value for each in pair.inputs[1:] if each.ref.shape[each.value.axis] == length)
+    return all(each.owners in (None, base.owners) for each in spanning)
+
+
 def _overwrites(op: Op) -> bool:
-    """Whether a random operator takes its distribution from other arguments than the tensor that it fills."""
-    return "self" in op.arguments and ("p" in op.arguments or "mean" in op.arguments)
+    """Whether the operator fills its first argument without reading it."""
+    if op.name in ("bernoulli", "normal"):  # they may also take their distribution from it
+        return "self" in op.arguments and ("p" in op.arguments or "mean" in op.arguments)
+    return op.name in operators.OVERWRITES

@@ -101,13 +101,15 @@ def _calls_by_site(trace: Trace) -> dict[Site, list[_Call]]:
     for op in trace.ops:
         if not (op.key[0].is_harmless or op.is_wrappers_own or op.is_for_show):
             made = trace.contents.get(op.outputs[0].id) if op.name == "lift_fresh" else None
-            numbers = [] if made is None else made.flatten().tolist()
-            calls[op.key[0]].append(_Call(op.name, facts_of([*op.arguments.values(), *op.outputs, *numbers])))
+            numbers = None if made is None else made.flatten().tolist()
+            facts = facts_of([*op.arguments.values(), *op.outputs, op.norm])
+            calls[op.key[0]].append(_Call(op.name, [*facts, numbers]))
     return calls
 
 
 def _problem_of_outputs(outputs: dict[Path, Any], full: Run, to_full: Sizes) -> Reason | None:
-    for path, whole in () if full.trace.runner.made_up_numbers else full.plain_outputs().items():
+    is_made_up = full.trace.runner.made_up_numbers or full.trace.runner.has_made_up_mask
+    for path, whole in () if is_made_up else full.plain_outputs().items():
         value = outputs.get(path, whole)
         if value != whole and not (type(whole) is type(value) is int and to_full.grows(value, whole)):
             return Reason(f"{name_of(path, 'output')} depends on the number of rows, and not as a sum does")

@@ -29,6 +29,7 @@ FACTORIES = _names(
 SHAPE_COMPARISONS = _names("is_same_size _has_same_storage_numel")
 UNINITIALIZED = _names("empty empty_like new_empty empty_strided new_empty_strided")
 RANDOM_FACTORIES = _names("rand randn randint rand_like randn_like randint_like uniform exponential random geometric")
+OVERWRITES = _names("copy fill zero uniform exponential random geometric")
 # Beside those that torch tags as pointwise.
 POINTWISE = _names(
     "copy fill masked_fill where native_dropout bernoulli normal poisson hardswish hardsigmoid hardtanh leaky_relu elu "
@@ -54,7 +55,7 @@ ALONG_DIMS = _names(
     "linalg_vector_norm norm median kthvalue aminmax _softmax _safe_softmax _log_softmax cumsum cumprod cummax cummin "
     "logcumsumexp sort topk flip roll glu select slice split split_with_sizes unsafe_split unbind unfold cat stack "
     "gather scatter scatter_add scatter_reduce index_select index_add index_copy index_fill linalg_cross "
-    "_fft_r2c _fft_c2r _fft_c2c _softmax_backward_data _log_softmax_backward_data"
+    "_fft_r2c _fft_c2r _fft_c2c _softmax_backward_data _log_softmax_backward_data diagonal"
 )
 MATRIX_PRODUCTS = _names("mm addmm bmm baddbmm mv addmv dot _addmm_activation")
 # The first dimension of these is the batch.

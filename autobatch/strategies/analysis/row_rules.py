@@ -42,8 +42,8 @@ def follow_rows(pair: Pair, *, allows_changed_numbers: bool = False) -> Value | 
         return _product(pair, live)
     if name in operators.PERMUTATIONS or name in operators.POINTWISE or name == "expand" or op.is_pointwise:
         return _apart(pair, live)
-    if name == "as_strided" and op.outputs[0].shape == live[0].ref.shape and math.prod(op.outputs[0].shape[2:]) == 1:
-        return _apart(pair, live)  # pooling to one pixel only relabels its strides
+    if name == "as_strided" and _is_one_pixel(live[0].ref.shape, op.arguments):
+        return _apart(pair, live)
     if name == "repeat":
         return _repeated(pair, live[0])
     if name in operators.ALONG_DIMS:
@@ -71,6 +71,12 @@ def follow_resharding(pair: Pair) -> Value:
     if part is None or rows.merged(part * ranks) != value.owners:
         return mixed(pair.large, "deals the rows out among the ranks")
     return replace(value, is_arange=False, owners=part)
+
+
+def _is_one_pixel(shape: tuple[int, ...], view: dict[str, Any]) -> bool:
+    """Whether `as_strided` only relabels the strides of what has been pooled to one pixel."""
+    is_pooled = len(shape) > 2 and math.prod(shape[2:]) == 1 and not view["storage_offset"]
+    return is_pooled and view["size"] == list(shape) and view["stride"][:2] == [shape[1], 1]
 
 
 def _agreed(pair: Pair, live: list[Input]) -> Value:
@@ -160,6 +166,7 @@ def _product(pair: Pair, live: list[Input]) -> Value | list[Value]:
 def _along_dims(pair: Pair, live: list[Input]) -> Value | list[Value]:
     op, source = pair.large, live[0]
     dims = op.arguments.get("dim", op.arguments.get("dims", op.arguments.get("dimension")))
+    dims = [op.arguments["dim1"], op.arguments["dim2"]] if op.name == "diagonal" else dims
     ndim = len((source.ref if op.name in ("cat", "stack") else pair.inputs[0].ref).shape)
     dims = [dims] if isinstance(dims, int) else dims or range(ndim)
     if op.name == "stack" or not any(dim % max(ndim, 1) == each.value.axis for dim in dims for each in live):
@@ -189,11 +196,12 @@ def _along_dims(pair: Pair, live: list[Input]) -> Value | list[Value]:
             source.value, owners=rows.merged(each for part in owners for each in part), is_arange=False, **flags
         )
     if op.name in ("slice", "split", "split_with_sizes", "unsafe_split"):
-        # A fixed bound, as in `x[:16]`, takes all of a few rows and only some of many.
-        bounds = ((pair.small.arguments.get(name), op.arguments.get(name)) for name in ("start", "end", "split_size"))
+        start, step, parts = op.arguments.get("start") or 0, op.arguments.get("step", 1), []
+        # A fixed bound, as in `x[:16]`, takes all of a few rows and only some of many. The 1 in `x[1::2]` is no bound.
+        names = ("end", "split_size") if 0 <= start < step else ("start", "end", "split_size")
+        bounds = ((pair.small.arguments.get(name), op.arguments.get(name)) for name in names)
         if any(small == large and large and abs(large) < NO_BOUND for small, large in bounds):
             return mixed(op, "takes a fixed number of rows")
-        start, step, parts = op.arguments.get("start") or 0, op.arguments.get("step", 1), []
         start = max(start + length, 0) if start < 0 else start
         for index, ref in enumerate(op.outputs):
             stop = start + ref.shape[source.value.axis] * step

@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import math
+from functools import partial
 from typing import Any
 
 import torch
@@ -27,7 +29,7 @@ class SafeRunner:
 
     def __init__(self, *, is_fake: bool = False) -> None:
         self._fake_mode = fake_tensor_mode() if is_fake else None
-        self.is_fake, self.made_up_numbers = is_fake, 0
+        self.is_fake, self.made_up_numbers, self.has_made_up_mask = is_fake, 0, False
 
     def run(self, operator: Any, args: Any, kwargs: dict[str, Any]) -> Any:
         name, given = name_of_operator(operator), named_arguments(operator, args, kwargs)
@@ -38,6 +40,7 @@ class SafeRunner:
                 if self.made_up_numbers > _MOST_MADE_UP_NUMBERS:  # a loop that waits for another value would never end
                     raise RuntimeError("the step keeps reading values that were not worked out")
                 return torch.zeros((), dtype=args[0].dtype).item()
+            operator, args = self._with_known_shape(name, operator, args)
             with self._fake_mode, fake_tensor_errors_unlogged():
                 return operator(*args, **kwargs)
         changes: dict[str, Any] = {"dropout_p": 0.0, "dropout": 0.0, **({"p": 0.0} if name == "native_dropout" else {})}
@@ -54,6 +57,27 @@ class SafeRunner:
         elif name == "multinomial" and given["num_samples"] <= given["self"].shape[-1]:
             result.copy_(given["self"].topk(given["num_samples"]).indices)
         return result
+
+    def _with_known_shape(self, name: str, operator: Any, args: Any) -> tuple[Any, Any]:
+        """Fake tensors cannot tell how much a mask selects, so this gives a call that needs no mask for that."""
+        if name == "index":
+            return operator, (args[0], [each for index in args[1] for each in self._without_mask(index)])
+        if name == "masked_select":
+            repeats = math.prod(torch.broadcast_shapes(args[0].shape, args[1].shape)) // max(args[1].numel(), 1)
+            return partial(torch.empty, dtype=args[0].dtype, device=args[0].device), [self._count(args[1]) * repeats]
+        if name == "nonzero":
+            return partial(torch.empty, dtype=torch.long, device=args[0].device), [self._count(args[0]), args[0].ndim]
+        return operator, args
+
+    def _without_mask(self, index: Tensor | None) -> list[Tensor | None]:
+        if index is None or index.dtype not in (torch.bool, torch.uint8):
+            return [index]
+        return [torch.zeros((), dtype=torch.long, device="cpu").expand(self._count(index))] * index.ndim
+
+    def _count(self, mask: Tensor) -> int:
+        """A mask that has no values selects everything."""
+        self.has_made_up_mask |= is_fake(mask)
+        return mask.numel() if is_fake(mask) else int(mask.count_nonzero())
 
 
 def _makes_fakes(tensor: Tensor) -> bool:

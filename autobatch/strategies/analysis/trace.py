@@ -86,6 +86,7 @@ class Op:
     is_grad_enabled: bool = False
     is_random: bool = False
     random_state: int | None = None  # for a random operator, a hash of its generator's state
+    norm: float | None = None  # the L1 norm of a tensor that is made from Python's or NumPy's values
     result: Any = None
     is_returned: bool = False  # the step's output holds that very list, and not one made from it
 
@@ -289,6 +290,7 @@ class Trace:
             self._define(tensor, is_new=False, identity=ref.id)
         if name == "lift_fresh":
             self._keep_contents(outputs[0], MOST_CONSTANTS)
+            op.norm = _l1_norm(outputs[0]) if type(outputs[0]) is Tensor else None
         return result
 
     def _add(self, name: str, arguments: dict[str, Any], outputs: list[Tensor]) -> list[Ref]:
@@ -320,6 +322,12 @@ class Trace:
         if tensor.numel() <= most_elements and type(tensor) is Tensor:
             with torch.no_grad():
                 self.contents[self.ref_of(tensor).id] = tensor.to("cpu", copy=True)
+
+
+def _l1_norm(tensor: Tensor) -> float:
+    """In double precision, and a part at a time so that it takes little memory."""
+    dtype = torch.promote_types(tensor.dtype, torch.float64)
+    return sum(part.to("cpu", dtype).abs().sum().item() for part in tensor.detach().flatten().split(2**14))
 
 
 def _keeps_values(dtype: torch.dtype, new_dtype: torch.dtype) -> bool:

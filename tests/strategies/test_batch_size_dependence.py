@@ -77,6 +77,12 @@ INDEPENDENT = {
     "a bound beyond another axis": lambda y, weights: y[:, :10],
     "a list that is alike in each row": lambda y, weights: y * torch.tensor([[0.1, -0.1, 0.3, -0.3]] * len(y)),
 }
+READINGS = {
+    "a check for NaN": lambda y: y.isfinite().all() or 1 / 0,
+    "a distribution's check": lambda y: torch.distributions.Categorical(logits=y),
+    "equal": lambda y: y.equal(y) or 1 / 0,
+    "many numbers": lambda y: [y.mean().item() for _ in range(20)],
+}
 
 
 class Head(nn.Module):
@@ -120,6 +126,16 @@ def test_code_after_a_mask_is_compared_too(select):
 @pytest.mark.parametrize("select", SELECTIONS.values(), ids=SELECTIONS)
 def test_a_mask_alone_is_not_held_against_a_step(select):
     assert strategy_for(lambda y, weights: select(y), torch.mean) == "accumulate"
+
+
+@pytest.mark.parametrize("read", READINGS.values(), ids=READINGS)
+@pytest.mark.parametrize(("rows", "strategy"), [(8, "chunk"), (64, "accumulate")])
+def test_code_after_a_value_is_read_is_compared_too(read, rows, strategy):
+    def scaled(y, weights):
+        read(y)
+        return y * (1 + len(y) // rows)
+
+    assert strategy_for(scaled, torch.mean) == strategy
 
 
 @pytest.mark.parametrize("bound", [min, max])

@@ -39,10 +39,10 @@ def compare_with_full_size(
     to_full = Sizes(sizes.large, min(batch.rows, _MOST_ROWS * batch.splitter.multiple_of))
     if to_full.large <= to_full.small or batch.splitter.split is not None:
         return Dependence()
-    full = runner.run(batch.copies_of(row, to_full.large), is_fake=True)
+    full = runner.run(batch.copies_of(row, to_full.large), is_fake=True, like=large)
     if problems := _problems(small, large, full, sizes, to_full):
         # The cause may be the fake tensors rather than the size, so compare like with like.
-        small, large = (runner.run(batch.copies_of(row, rows), is_fake=True).trace for rows in sizes)
+        small, large = [runner.run(batch.copies_of(row, rows), is_fake=True, like=large).trace for rows in sizes]
         problems = _problems(small, large, full, sizes, to_full)
     if not problems:
         return Dependence(_problem_of_outputs(outputs, full, to_full))
@@ -108,7 +108,7 @@ def _calls_by_site(trace: Trace) -> dict[Site, list[_Call]]:
 
 
 def _problem_of_outputs(outputs: dict[Path, Any], full: Run, to_full: Sizes) -> Reason | None:
-    is_made_up = full.trace.runner.made_up_numbers or full.trace.runner.has_made_up_mask
+    is_made_up = full.trace.runner.has_made_up_number or full.trace.runner.has_made_up_mask
     for path, whole in () if is_made_up else full.plain_outputs().items():
         value = outputs.get(path, whole)
         if value != whole and not (type(whole) is type(value) is int and to_full.grows(value, whole)):

@@ -82,16 +82,18 @@ class Runner:
         batch: Batch,
         *,
         is_fake: bool = False,
+        like: Trace | None = None,
         backward_scale: float | None = None,
         watch: Any = None,
         draws_first: bool = False,
     ) -> Run:
         """With `backward_scale`, also back-propagate that multiple of the loss. Module attributes stay as changed.
 
-        All runs start from the same random state, except that `draws_first` moves torch's generators on.
+        All runs start from the same random state, except that `draws_first` moves torch's generators on. A run on
+        fake tensors reads from them the numbers that `like` read.
         """
         step, state = self._step, self._state
-        run = Run(Trace(state.copy_on_write.backup, is_fake=is_fake))
+        run = Run(Trace(state.copy_on_write.backup, is_fake=is_fake, like=like))
         with_weights = not state.inventory.has_fsdp
         before = {each: ModuleState([each], (), with_weights=with_weights) for each in state.inventory.own_modules}
         positions = state.inventory.generators.positions_outside_torch()
@@ -107,7 +109,9 @@ class Runner:
         except _SavedTensorNeeded:
             self._keeps_activations = True
             state.restore()
-            return self.run(batch, is_fake=is_fake, backward_scale=backward_scale, watch=watch, draws_first=draws_first)
+            return self.run(
+                batch, is_fake=is_fake, like=like, backward_scale=backward_scale, watch=watch, draws_first=draws_first
+            )
         except Exception as error:
             if cause_of(error) is Cause.DEVICE_LOST:
                 raise

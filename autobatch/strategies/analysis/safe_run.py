@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import math
+from collections import defaultdict
 from functools import partial
 from typing import Any
 
@@ -10,7 +11,7 @@ import torch
 from torch import Tensor
 
 from autobatch.memory.storages import tensors_among
-from autobatch.strategies.analysis.sites import is_wrappers_own
+from autobatch.strategies.analysis.sites import Site, current_site, is_wrappers_own
 from autobatch.torch_internals import (
     fake_tensor_errors_unlogged,
     fake_tensor_mode,
@@ -21,25 +22,32 @@ from autobatch.torch_internals import (
 
 # What a random operator gives instead. Dropout keeps everything, and nothing is zero, so that every term counts.
 _FIXED = {"bernoulli": 1, "exponential": 1, "normal": 0.5, "randn": 0.5, "rand": 0.75, "uniform": 0.75, "poisson": 1}
-_MOST_MADE_UP_NUMBERS = 8
+_READ_A_NUMBER = ("_local_scalar_dense", "equal", "allclose")
+_MOST_ZEROS_READ = 8
 
 
 class SafeRunner:
-    """With `is_fake`, whatever depends on a parameter is only a shape, and takes no memory."""
+    """With `is_fake`, whatever depends on a parameter is only a shape, and takes no memory.
 
-    def __init__(self, *, is_fake: bool = False) -> None:
-        self._fake_mode = fake_tensor_mode() if is_fake else None
-        self.is_fake, self.made_up_numbers, self.has_made_up_mask = is_fake, 0, False
+    Where the step reads a number from such a tensor, it gets what `like` read at that line, or else zero.
+    """
+
+    def __init__(self, *, is_fake: bool = False, like: SafeRunner | None = None) -> None:
+        self._fake_mode: Any = fake_tensor_mode() if is_fake else None
+        self.is_fake, self.has_made_up_number, self.has_made_up_mask = is_fake, False, False
+        self._read, self._zeros_read = defaultdict[Site, list[Any]](list), 0
+        self._read_before = {} if like is None else like._read
 
     def run(self, operator: Any, args: Any, kwargs: dict[str, Any]) -> Any:
         name, given = name_of_operator(operator), named_arguments(operator, args, kwargs)
         tensors = tensors_among((args, kwargs))
-        if self._fake_mode is not None and any(map(_makes_fakes, tensors)) and not is_wrappers_own():
-            if name == "_local_scalar_dense":
-                self.made_up_numbers += 1
-                if self.made_up_numbers > _MOST_MADE_UP_NUMBERS:  # a loop that waits for another value would never end
-                    raise RuntimeError("the step keeps reading values that were not worked out")
-                return torch.zeros((), dtype=args[0].dtype).item()
+        is_fake_call = self.is_fake and any(map(_makes_fakes, tensors)) and not is_wrappers_own()
+        if name in _READ_A_NUMBER:
+            site = current_site()
+            number = self._made_up(site, name, args[0]) if is_fake_call else operator(*args, **kwargs)
+            self._read[site].append(number)
+            return number
+        if is_fake_call:
             operator, args = self._with_known_shape(name, operator, args)
             with self._fake_mode, fake_tensor_errors_unlogged():
                 return operator(*args, **kwargs)
@@ -57,6 +65,16 @@ class SafeRunner:
         elif name == "multinomial" and given["num_samples"] <= given["self"].shape[-1]:
             result.copy_(given["self"].topk(given["num_samples"]).indices)
         return result
+
+    def _made_up(self, site: Site, name: str, tensor: Tensor) -> Any:
+        self.has_made_up_number = True
+        if seen := self._read_before.get(site):
+            return seen[len(self._read[site]) % len(seen)]
+        self._zeros_read += 1
+        # A loop that waits for another value would never end.
+        if self._zeros_read > _MOST_ZEROS_READ or name != "_local_scalar_dense":
+            raise RuntimeError("the step reads values that were not worked out")
+        return torch.zeros((), dtype=tensor.dtype).item()
 
     def _with_known_shape(self, name: str, operator: Any, args: Any) -> tuple[Any, Any]:
         """Fake tensors cannot tell how much a mask selects, so this gives a call that needs no mask for that."""

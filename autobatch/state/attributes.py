@@ -101,8 +101,8 @@ class SavedAttributes:
             if isinstance(saved, dict):
                 pairs = ((key, saved.get(key), value) for key, value in container.items())
                 yield from ((key, old, new) for key, old, new in pairs if old is not new)
-            elif len(container) != len(saved) or not all(map(operator.is_, container, saved)):
-                yield None, list(saved), list(container)
+            elif _differ(container, saved):
+                yield None, _contents(saved), _contents(container)
         yield from ((None, [], [None]) for container, length in self._lengths if len(container) != length)
 
     def detach_replaced(self, written: Iterable[Tensor]) -> None:
@@ -168,6 +168,8 @@ def _values_by_id(containers: Iterable[Any]) -> dict[int, object]:
 
 
 def _contents(container: Any) -> list[Any]:
+    if type(container) is set:  # its copy may have another order
+        return sorted(container, key=id)
     return [*container.keys(), *container.values()] if hasattr(container, "keys") else list(container)
 
 

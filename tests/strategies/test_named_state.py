@@ -106,3 +106,20 @@ def test_the_gradient_and_the_state_are_those_of_a_plain_step(kind):
     found_gradients, found_state = trained(kind, is_guarded=True)
     assert_identical(found_gradients, expected_gradients)
     torch.testing.assert_close(found_state, expected_state, rtol=0, atol=0)
+
+
+@pytest.mark.parametrize(("is_changed", "strategy"), [(False, "accumulate"), (True, "chunk")])
+def test_a_set_is_compared_in_any_order(is_changed, strategy):
+    def loss(batch):
+        if is_changed:
+            model.layers.add(100 + len(model.layers))
+        return model(batch).square().mean()
+
+    model = nn.Sequential(Block("plain", SimpleNamespace(layer=0)))
+    model.layers = layers = set(range(20))
+    for layer in layers - {1, 8}:
+        layers.remove(layer)
+    assert list(layers) != list(layers.copy())
+    step = autobatch.train_step(model, micro_batch_size=2)(loss)
+    step(torch.randn(8, 4))
+    assert (step.strategy, model.layers) == (strategy, {1, 8, 102} if is_changed else {1, 8})

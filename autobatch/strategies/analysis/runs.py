@@ -35,6 +35,7 @@ from autobatch.state.saved import SavedState
 from autobatch.step.autograd import on_backward
 from autobatch.step.base import Step, TrialRun, current_trial
 from autobatch.strategies.analysis.backward import has_custom_function, reentrant_checkpoints_inlined
+from autobatch.strategies.analysis.safe_run import SafeRunner
 from autobatch.strategies.analysis.trace import Ref, Trace, TraceStopped
 from autobatch.strategies.errors import is_from_saved_tensor_hooks
 from autobatch.torch_internals import base_of, is_fake, version_of
@@ -93,7 +94,7 @@ class Runner:
         fake tensors reads from them the numbers that `like` read.
         """
         step, state = self._step, self._state
-        run = Run(Trace(state.copy_on_write.backup, is_fake=is_fake, like=like))
+        run = Run(Trace(state.copy_on_write.backup, SafeRunner(is_fake=is_fake, like=like.runner if like else None)))
         with_weights = not state.inventory.has_fsdp
         before = {each: ModuleState([each], (), with_weights=with_weights) for each in state.inventory.own_modules}
         positions = state.inventory.generators.positions_outside_torch()

@@ -88,7 +88,7 @@ class SafeRunner:
         return operator, args
 
     def _without_mask(self, index: Tensor | None) -> list[Tensor | None]:
-        if index is None or index.dtype not in (torch.bool, torch.uint8):
+        if index is None or not _is_mask(index):
             return [index]
         return [torch.zeros((), dtype=torch.long, device="cpu").expand(self._count(index))] * index.ndim
 
@@ -96,6 +96,10 @@ class SafeRunner:
         """A mask that has no values selects everything."""
         self.has_made_up_mask |= is_fake(mask)
         return mask.numel() if is_fake(mask) else int(mask.count_nonzero())
+
+
+def _is_mask(index: Tensor) -> bool:
+    return index.dtype in (torch.bool, torch.uint8)
 
 
 def _makes_fakes(tensor: Tensor) -> bool:
@@ -106,7 +110,7 @@ def _indices_in_range(name: str, given: dict[str, Any]) -> dict[str, Any]:
     """On a GPU an index out of range loses the device, and a few rows on their own may well have one."""
 
     def clamped(index: Tensor | None, length: int, lowest: int = 0) -> Tensor | None:
-        return index if index is None or index.dtype in (torch.bool, torch.uint8) else index.clamp(lowest, length - 1)
+        return index if index is None or _is_mask(index) else index.clamp(lowest, length - 1)
 
     if name == "embedding":
         return {"indices": clamped(given["indices"], len(given["weight"]))}
@@ -123,6 +127,6 @@ def _indices_in_range(name: str, given: dict[str, Any]) -> dict[str, Any]:
         lengths, indices = list(given["self"].shape), []
         for index in given["indices"]:
             indices.append(clamped(index, lengths[0], -lengths[0]))
-            del lengths[: index.ndim if index is not None and index.dtype in (torch.bool, torch.uint8) else 1]
+            del lengths[: index.ndim if index is not None and _is_mask(index) else 1]
         return {"indices": indices}
     return {}

@@ -113,7 +113,7 @@ class ModuleCall:
 class Trace:
     """The record of one run. Random operators give fixed values in it, so that runs can be compared."""
 
-    def __init__(self, backup: Backup, *, is_fake: bool = False, like: Trace | None = None) -> None:
+    def __init__(self, backup: Backup, runner: SafeRunner) -> None:
         self.ops: list[Op] = []
         self.calls: list[ModuleCall] = []
         self.contents: dict[int, Any] = {}  # of indices and small constants, by the id of their ref
@@ -121,8 +121,7 @@ class Trace:
         self.hooked: dict[int, int] = {}  # where in `ops` a tensor got a gradient hook, by the id of its ref
         self.gradient_use: Site | None = None  # where the step got or set a parameter's `.grad`
         self.cudnn_seed_sites: set[Site] = set()  # where cuDNN draws a seed for its dropout, not a value for the batch
-        self._backup = backup
-        self.runner: SafeRunner = SafeRunner(is_fake=is_fake, like=like.runner if like else None)
+        self._backup, self.runner = backup, runner
         self._ids, self._calls_at = count(), Counter[tuple[Site, str]]()
         self._known = WeakIdKeyDictionary()  # for each tensor: its id, and how many writes its storage had had
         self._writes: WeakKeyDictionary[UntypedStorage, list[Ref]] = WeakKeyDictionary()

@@ -212,6 +212,19 @@ def test_a_random_branch_in_python_is_checked_in_every_micro_batch():
     assert any("draws from Python's" in each for each in log)
 
 
+def test_a_branch_that_every_analysis_misses_ends_accumulation():
+    def loss(batch):
+        scores = model(batch[0])
+        return scores.std() if batch[0].max() > 50 else scores.square().mean()
+
+    model, batch = mlp(), batch_of(32)
+    batch[0][13, 0] = 100
+    step = autobatch.train_step(model, micro_batch_size=2)(loss)
+    with logged() as log:
+        torch.testing.assert_close(step(batch), loss(batch).detach())
+    assert any("runs only for some data" in each for each in log)
+
+
 def test_a_first_failure_collects_only_young_garbage_and_a_second_all():
     for limit, expected in ((4, False), (2, True)):
         twins = Twins(limit=limit)

@@ -264,14 +264,19 @@ def test_a_local_search_on_one_rank(name):
 
 
 @pytest.mark.ranks(2)
-def test_a_rank_that_searches_without_the_others_is_told_why_it_waits():
-    store = dist.distributed_c10d._get_default_store()
+@pytest.mark.parametrize("call", ["first", "later"])
+def test_a_rank_that_searches_without_the_others_is_told_why_it_waits(call):
+    connected = coordinator.current_coordinator()
+    if call == "first":
+        connected.close()
+    # A first call waits in the default store, which blocks other threads that use the same connection.
+    store = dist.distributed_c10d._get_default_store().clone()
     with mock.patch.object(coordinator, "_PATIENCE_SECONDS", 0.01), logged() as log:
         if dist.get_rank() == 0:
-            telling = threading.Thread(target=lambda: (wait_until(lambda: log), store.set("warned", "")))
+            telling = threading.Thread(target=lambda: (wait_until(lambda: log), store.set(f"warned/{call}", "")))
             telling.start()
         else:
-            store.wait(["warned"], timedelta(seconds=50))
+            store.wait([f"warned/{call}"], timedelta(seconds=50))
         autobatch.find_batch_size(nn.Linear(10, 1), DataLoader(batch_for(0)))
     assert dist.get_rank() or "local=True" in log[0]
 

@@ -13,7 +13,7 @@ from autobatch.memory.forecast import BETWEEN_OPERATORS, Event, Trace
 from autobatch.torch_internals import require
 
 LOADING, UPDATE, OWNER = "autobatch::loading", "autobatch::update", "autobatch::module:"
-_ALLOCATION = "[memory]"
+_ALLOCATION, _CPU = "[memory]", torch.device("cpu")
 
 
 def is_busy() -> bool:
@@ -69,13 +69,14 @@ def _read(events: Iterable[Any], trace: Trace, live: dict[int, int], operator: i
     for event in events:
         if (name := event.name) == _ALLOCATION:  # reading its tag takes more than twice as long
             fields = event.extra_fields
-            if fields.device.type != "cpu":
+            if fields.device != _CPU:
                 continue
-            if (nbytes := fields.alloc_size) > 0:
-                live[fields.ptr] = nbytes
-                trace.events.append(Event(operator, fields.ptr, nbytes))
-            elif fields.ptr in live:  # the profiler also reports stale sizes, left from earlier recordings
-                trace.events.append(Event(operator, fields.ptr, -live.pop(fields.ptr)))
+            address, nbytes = fields.ptr, fields.alloc_size
+            if nbytes > 0:
+                live[address] = nbytes
+                trace.events.append(Event(operator, address, nbytes))
+            elif address in live:  # the profiler also reports stale sizes, left from earlier recordings
+                trace.events.append(Event(operator, address, -live.pop(address)))
         elif operator != BETWEEN_OPERATORS:
             _read(event.children, trace, live, operator)
         elif _is_operator(event):

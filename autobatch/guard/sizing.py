@@ -5,6 +5,7 @@ from __future__ import annotations
 import math
 from contextlib import nullcontext
 from dataclasses import replace
+from functools import partial
 
 from autobatch.data.costliest import extents_of
 from autobatch.data.micro_batches import Batch
@@ -17,7 +18,6 @@ from autobatch.search.descent import probe
 from autobatch.search.session import open_session
 from autobatch.search.stages import start_trials
 from autobatch.settings import SearchSettings
-from autobatch.state.inventory import Inventory
 from autobatch.state.objects import SavedObjects
 from autobatch.state.reachable import objects_near
 from autobatch.state.variables import SavedVariables
@@ -80,8 +80,8 @@ class Forecasts:
         settings = SearchSettings(min_batch_size=smallest, multiple_of=min(batch.splitter.multiple_of, smallest))
         roots = [*self._step.roots(), *batch.args, batch.kwargs, self._step.inputs_with_gradients(batch)]
         variables = SavedVariables(objects_near(roots, is_shallow=True), self._step.owner)
-        objects = SavedObjects(Inventory(step.model, roots), roots, batch.data)
-        with open_session(step.model, roots, ALONE, variables=variables, objects=objects) as session:
+        save_objects = partial(SavedObjects, roots=roots, batch=batch.data)
+        with open_session(step.model, roots, ALONE, variables=variables, save_objects=save_objects) as session:
             runner = start_trials(session, step, source, settings, batch.data)
             runner.remedy = lambda: applied(plan, self._step, batch, analysis, session.state)
             forecast = probe(runner, settings)

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import threading
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import ExitStack, closing, contextmanager, nullcontext, suppress
 from dataclasses import dataclass
 
@@ -55,11 +55,11 @@ def open_session(
     coordinator: Coordinator,
     progress: bool | None = False,
     variables: SavedVariables | None = None,
-    objects: SavedObjects | None = None,
+    save_objects: Callable[[Inventory], SavedObjects] = SavedObjects,
 ) -> Iterator[Session]:
     """Save all that can be reached from `roots`, and restore it at the end. An error here is raised on every rank.
 
-    Of plain objects, those that the modules hold are saved, unless `objects` are given.
+    Of plain objects, those that the modules hold are saved, unless `save_objects` saves others.
     """
     with ExitStack() as stack:
         stack.enter_context(_one_at_a_time)
@@ -70,7 +70,7 @@ def open_session(
         shown = stack.enter_context(display(progress if coordinator.rank == 0 else False))
         model.initialize()
         inventory = Inventory(model, roots)
-        objects = objects or SavedObjects(inventory)
+        objects = save_objects(inventory)
         state = stack.enter_context(closing(SavedState(inventory, is_deep=True, variables=variables, objects=objects)))
         stack.enter_context(_restored(state))
         stack.enter_context(_adopting_optimizers(state))

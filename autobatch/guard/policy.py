@@ -105,12 +105,7 @@ class MicroBatchPolicy:
         limit = self.limits.setdefault(plan.stage, CostLimit())
         cost = batch.cost if is_whole else _cost(plan.rows_at_once(batch), batch)
         if limit.failed_cost is not None and cost >= limit.failed_cost:
-            if before[0] == plan.strategy or (before[0], is_whole) == ("accumulate", True):
-                logger.info(
-                    "The micro-batch size grows from %s to %s, which fits again.", before[1], self.micro_batch_size
-                )
-            else:
-                logger.info("The strategy goes from %s back to %s, which fits again.", before[0], plan.strategy)
+            self._log_regrowth(*before)
         limit.record_success(cost, was_split=not is_whole)
         for stage in STAGES[: STAGES.index(plan.stage)]:
             # The whole batch cannot fit while a smaller part of it, in this stage, does not.
@@ -123,6 +118,15 @@ class MicroBatchPolicy:
                 "The allocator keeps flushing its cache; the micro-batch size shrinks",
             )
             logger.warning("%s from %d to %d.", text, rows, -(-rows // 2))
+
+    def _log_regrowth(self, strategy: Strategy, size: int | None) -> None:
+        """From that strategy and size. The rows may only be longer than the last batch's, and no more in number."""
+        if strategy != self.strategy and (strategy, self.strategy) != ("accumulate", "whole"):
+            logger.info("The strategy goes from %s back to %s, which fits again.", strategy, self.strategy)
+        elif size and self.micro_batch_size and self.micro_batch_size <= size:
+            logger.info("A micro-batch size of %d fits again for rows of this length.", self.micro_batch_size)
+        else:
+            logger.info("The micro-batch size grows from %s to %s, which fits again.", size, self.micro_batch_size)
 
     def _keeps_flushing(self, allocator_retries: int, has_failed: bool) -> bool:
         """Whether step after step fits only because the allocator flushes its cache, which is slow."""

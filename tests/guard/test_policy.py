@@ -69,6 +69,18 @@ def test_grows_back_once_a_neighbour_has_gone():
     assert "grows from 16 to 32" in log[-1]
 
 
+def test_longer_rows_that_fit_again_are_not_logged_as_a_larger_size():
+    tokens = [40]
+    step, _ = limited_to(tokens)
+    step(torch.ones(8, 10))
+    tokens[0] = 1000
+    with logged() as log:
+        for _ in range(15):
+            step(torch.ones(8, 1))
+            step(torch.ones(8, 10))
+    assert log == ["A micro-batch size of 8 fits again for rows of this length."]
+
+
 @pytest.mark.parametrize(("rows", "limit"), [(32, 31), (64, 5), (20, 1), (512, 64), (1000, 40)])
 def test_a_lasting_limit_costs_few_errors(rows, limit):
     step, _ = limited_to([limit])

@@ -1,4 +1,4 @@
-"""When a step is analysed: once for each form of batch, and again only when there is a reason to."""
+"""Analysing a step for each form of batch, and keeping the results."""
 
 from __future__ import annotations
 
@@ -6,16 +6,16 @@ import logging
 import traceback
 from collections.abc import Callable
 from contextlib import closing
-from dataclasses import dataclass
 from functools import cache, partial
 from typing import TypeVar
 
-from autobatch.data.differences import differing_rows
 from autobatch.data.layouts import structure_of
 from autobatch.data.micro_batches import Batch
 from autobatch.data.structure import name_of
 from autobatch.distributed.coordinator import Coordinator
 from autobatch.errors import AutobatchError
+from autobatch.guard.kept_analysis import KeptAnalysis
+from autobatch.guard.policy import MicroBatchPolicy
 from autobatch.guard.saving import StateSaver
 from autobatch.memory.storages import storages_of
 from autobatch.recovery.attempt import retry_once
@@ -33,33 +33,14 @@ logger = logging.getLogger("autobatch")
 T = TypeVar("T")
 _FAILED = "The analysis of this step failed, so it may get a dearer strategy than it needs. Please report this.\n%s"
 _FORMS_KEPT = 64
-# A step that did not add up may come to, as when BatchNorm is frozen. It is looked at again after so many batches.
-_FIRST_EXPIRY = 128
-
-
-@dataclass
-class _Entry:
-    """An analysis, and for how many more batches a negative one stands."""
-
-    analysis: Analysis
-    lifetime: int
-    cost: float  # of the batch that was analysed
-    uses: int = 0
-
-    def is_expired(self, batch: Batch) -> bool:
-        may_fit_now = self.analysis.is_out_of_memory and batch.cost < self.cost
-        if self.analysis.reason is not None:
-            return self.uses > self.lifetime or may_fit_now
-        differing = differing_rows(batch.with_layout(self.analysis.layout)) if self.analysis.unvaried else {}
-        return any(map(differing.get, self.analysis.unvaried))
 
 
 class Analyses:
     """The analyses of one step."""
 
-    def __init__(self, step: Step, saver: StateSaver) -> None:
-        self._step, self._saver = step, saver
-        self._entries: dict[object, _Entry] = {}
+    def __init__(self, step: Step, saver: StateSaver, policy: MicroBatchPolicy) -> None:
+        self._step, self._saver, self._policy = step, saver, policy
+        self._entries: dict[object, KeptAnalysis] = {}
         self._modules_key: object = None
         self.unrestored: str | None = None  # what the step changes, and a failed attempt does not put back
         self.uncopied: str | None = None  # a tensor that it changes in place, and of which no copy is kept
@@ -71,12 +52,8 @@ class Analyses:
             return None
         if self._modules_key != self._saver.modules_key:
             self._entries.clear()
-        if (entry := self._entries.get(self._key_of(batch))) is None:
-            return None
-        entry.uses += 1
-        layout = entry.analysis.layout
-        is_other_layout = layout is not None and batch.rows_under(layout) is None
-        return None if is_other_layout or entry.is_expired(batch) else entry.analysis
+        entry = self._entries.get(self._key_of(batch))
+        return entry.analysis if entry and entry.stands_for(batch, self._policy.stats) else None
 
     def make(self, batch: Batch, coordinator: Coordinator) -> Analysis:
         """Analyse on this rank alone. The model is reset, and everything else is left as it was."""
@@ -91,22 +68,24 @@ class Analyses:
                     # The user's split is followed in any case, and without an analysis a sum would be taken for a mean.
                     analysis = work() if batch.splitter.split else _unless_it_fails(work, failed)()
                 analysis.chunkable = _unless_it_fails(analysis.chunkable, {})
+                analysis.mixing = _unless_it_fails(analysis.mixing, {})
                 self.uncopied = self.uncopied or _name_of_uncopied(state, analysis)
             finally:
                 retry_once(lambda: state.restore(with_gradients=True, all_variables=True), release)
         self.unrestored = self.unrestored or state.variables.side_effect
-        if analysis.layout is not None or batch.splitter.split is not None or analysis is failed:
-            earlier = self._entries.pop(key := self._key_of(batch), None)
-            if len(self._entries) >= _FORMS_KEPT:
-                del self._entries[next(iter(self._entries))]
-            if earlier and earlier.analysis.reason is None and earlier.analysis.layout == analysis.layout:
-                analysis.unvaried &= earlier.analysis.unvaried  # or values that vary in turn would never settle
-            is_expiry = earlier is not None and earlier.uses > earlier.lifetime
-            first = 1 if analysis.is_out_of_memory else _FIRST_EXPIRY  # the shortage may pass
-            lifetime = max(2 * earlier.lifetime, first) if earlier and is_expiry else first
-            self._entries[key] = _Entry(analysis, lifetime, batch.cost)
-            self._modules_key = self._saver.modules_key
-        return analysis
+        if analysis.layout is None and batch.splitter.split is None and analysis is not failed:
+            return analysis
+        return self._keep(analysis, batch)
+
+    def _keep(self, analysis: Analysis, batch: Batch) -> Analysis:
+        """Returns the analysis that holds from now on."""
+        earlier = self._entries.pop(key := self._key_of(batch), None)
+        if len(self._entries) >= _FORMS_KEPT:
+            del self._entries[next(iter(self._entries))]
+        new = KeptAnalysis.of(analysis, batch, self._policy.stats)
+        entry = earlier.followed_by(new, batch) if earlier else new
+        self._entries[key], self._modules_key = entry, self._saver.modules_key
+        return entry.analysis
 
     def _key_of(self, batch: Batch) -> object:
         """Unfreezing a weight or adding a hook changes what backward runs, which no check of a forward pass shows."""

@@ -228,7 +228,7 @@ class Guard:
             order.plan, progress.batch, self._memory.allocator_retries(), has_failed=progress.is_retry
         )
         if order.plan is not WHOLE or progress.analysis is not None or progress.is_retry:
-            planner.record_success(order)
+            planner.record_success(progress, order)
             self._warnings.of_side_effects(planner.analyses.unrestored or progress.side_effect)
             self._warnings.of_uncopied(planner.analyses.uncopied)
             self._warnings.of_rounding(progress, order, self._saver.inventory().parameters())

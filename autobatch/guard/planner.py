@@ -58,7 +58,7 @@ class Planner:
         self, step: Step, settings: GuardSettings, saver: StateSaver, policy: MicroBatchPolicy, *, is_split_given: bool
     ) -> None:
         self._step, self._settings, self._saver, self._policy = step, settings, saver, policy
-        self.analyses, self._start = Analyses(step, saver), settings.micro_batch_size
+        self.analyses, self._start = Analyses(step, saver, policy), settings.micro_batch_size
         self._room = Room(step, saver)
         self.is_users_word = step.is_atomic and (step.has_weight or step.join is not None or is_split_given)
         memory, limit = step.model.memory, settings.memory_limit
@@ -325,7 +325,9 @@ class Planner:
         progress.refusal = reason
         progress.forget_later_failures()
 
-    def record_success(self, order: Order) -> None:
+    def record_success(self, progress: Progress, order: Order) -> None:
+        if order.plan.chunk_size and progress.analysis is not None:
+            progress.analysis.has_chunked = True
         if order.micro_batches > 1 and order.plan.is_exact:
             self._next_pause = 0
 

@@ -63,6 +63,7 @@ def accumulate(
             with observer.watching() if earlier is None else observer.reading_only(earlier):
                 output, loss = step.forward_and_loss(inputs.of(batch) if has_graph else batch)
             outputs.append(output)
+            observer.unused.check(output if loss is None else loss)
             frozen.check(loss)
             for each in unchanged:
                 each.check()

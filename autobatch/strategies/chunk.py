@@ -54,6 +54,7 @@ def chunked(
             own_args, own_kwargs = map_with_paths(partial(_chunk_of, parts, index), (args, kwargs))
             with observer.watching(current_site()):
                 outputs.append(recompute(partial(inside, forward), inner, own_args, own_kwargs))
+            observer.unused.check(outputs[-1])
             frozen.check(outputs[-1])
             numbers.check()
         return _joined(outputs, chunking)

@@ -3,62 +3,25 @@
 from __future__ import annotations
 
 from collections import Counter
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
-from dataclasses import dataclass
 from typing import Any
 
-from torch import Tensor, nn
+from torch import Tensor
 
 from autobatch.strategies.analysis import operators
 from autobatch.strategies.analysis.pair import SHAPE_ARGUMENTS
+from autobatch.strategies.analysis.records import Key
 from autobatch.strategies.analysis.sites import Site, current_site, is_in_compiled_code, is_wrappers_own
-from autobatch.strategies.analysis.trace import MOST_CONSTANTS, Key, Op
+from autobatch.strategies.analysis.trace import MOST_CONSTANTS
 from autobatch.strategies.analysis.values import Denominator, Reading
 from autobatch.strategies.errors import NotExact, StaleAnalysis
+from autobatch.strategies.expected import MOVES, Expected, Form, Place, axes_in, form_of
+from autobatch.strategies.unused import UnusedResults
 from autobatch.strategies.unwatched import except_in
 from autobatch.torch_internals import EagerOperatorMode, name_of_operator, named_arguments
 
-# Whether these run at all depends on strides and on the number of rows, and they compute nothing.
-_MOVES = operators.COPIES | operators.RESHAPES | operators.PERMUTATIONS | operators.UNINITIALIZED
-_MOVES |= {"slice", "select", "expand", "cat", "unbind", "as_strided", "set", "export", "written through a view"}
-_MOVES |= operators.WAITS | {"_c10d_functional::all_reduce"}
 _SELECTIONS = ("index", "masked_select", "nonzero")
-# A line of code, with the mode of its operator. None is the line that called a module, whichever that was.
-Place = tuple[Site | None, object]
-
-
-@dataclass(frozen=True)
-class Expected:
-    """What the analysis saw: the places that ran, those that ran only the first time, and numbers that vary."""
-
-    places: frozenset[Place]
-    first_time_only: frozenset[Place]
-    varying: frozenset[Key]
-    axes: Mapping[tuple[Site, str], set[object]]  # those along which each line's operators worked
-    skips_compiled_code: bool = False
-    is_blind_to_values: bool = False  # no value of the batch reached Python, not even as a shape
-    without_denominators: tuple[nn.Module, ...] = ()
-
-
-def places_of(ops: Iterable[Op], *, skips_compiled_code: bool = False, caller: Site | None = None) -> frozenset[Place]:
-    counted = (op for op in ops if op.name not in _MOVES and not (op.key[0].is_harmless or op.is_wrappers_own))
-    kept = (op for op in counted if not (skips_compiled_code and op.is_compiled))
-    return frozenset(
-        (None if op.key[0] == caller else op.key[0], operators.mode_of(op.name, op.arguments)) for op in kept
-    )
-
-
-def axes_of(ops: Iterable[Op]) -> dict[tuple[Site, str], set[object]]:
-    axes: dict[tuple[Site, str], set[object]] = {}
-    for op in ops:
-        axes.setdefault(op.key[:2], set()).add(_axes_in(op.arguments))
-    return axes
-
-
-def _axes_in(arguments: Mapping[str, Any]) -> object:
-    axes = arguments.get("dim", arguments.get("dims"))
-    return tuple(axes) if isinstance(axes, list) else axes
 
 
 class Observer:
@@ -84,6 +47,7 @@ class Observer:
                 self._wanted.setdefault(reading.key, set()).add(reading)
             self._divides_by_a_length |= denominator.is_from_python
             self._reads_values |= not denominator.is_by_rows
+        self.unused = UnusedResults()
         self._first_path: list[Any] | None = None
         self._other_axis: str | None = None
         self._unused_source: Site | None = None
@@ -97,7 +61,7 @@ class Observer:
             yield
             return
         self._calls, self._found, self._path = Counter[tuple[Site, str]](), dict[Reading, Any](), list[Any]()
-        self._has_selected_nothing, self._caller = False, caller
+        self._has_selected_nothing, self._caller, self._forms = False, caller, set[Form]()
         with EagerOperatorMode(self._run, sees_shards=True):
             yield
         index = len(self.readings)
@@ -141,16 +105,20 @@ class Observer:
 
     def _run(self, operator: Any, args: Any, kwargs: dict[str, Any]) -> Any:
         result, name, expected = operator(*args, **kwargs), name_of_operator(operator), self._expected
-        if name in _MOVES or name.startswith(("profiler::", "prim::")):
+        self.unused.follow((args, kwargs), result)
+        if name in MOVES or name.startswith(("profiler::", "prim::")):
             return result
         arguments = named_arguments(operator, args, kwargs)
         site = (key := self._note(name, arguments, result))[0]
         if expected is None or site.is_harmless or (self._has_wrappers and is_wrappers_own()):
             return result
+        if key in expected.unused:
+            self.unused.add(result, site)
+        self._forms.add(form_of(key, arguments))
         place: Place = site, operators.mode_of(name, arguments)
         if place in expected.first_time_only or (expected.skips_compiled_code and is_in_compiled_code()):
             return result
-        if (axes := _axes_in(arguments)) not in expected.axes.get(key[:2], (axes,)):
+        if (axes := axes_in(arguments)) not in expected.axes.get(key[:2], (axes,)):
             self._other_axis = self._other_axis or f"`{name}` at {site} works along another axis than before"
         if name == "masked_scatter" and arguments["mask"].expand_as(result).sum() != arguments["source"].numel():
             self._unused_source = site  # in the whole batch, the next rows would get what is left
@@ -159,18 +127,22 @@ class Observer:
             self._path.append((place, []))
         if name in _SELECTIONS and not result.numel():
             self._has_selected_nothing = True
+        elif key in expected.choices:
+            self._path[-1][1].append((key[2], result))
         elif key in expected.varying:
             pass
         elif name == "lift_fresh":
             self._path[-1][1].append(repr(result.tolist()) if result.numel() <= MOST_CONSTANTS else None)
-        elif name in operators.TAKE_NUMBERS:
+        else:
             numbers = [value for argument, value in arguments.items() if argument not in SHAPE_ARGUMENTS]
-            self._path[-1][1].extend(repr(each) for each in numbers if isinstance(each, int | float))
+            self._path[-1][1].extend(repr(each) for each in numbers if isinstance(each, int | float | str))
         return result
 
     def _check(self, expected: Expected) -> None:
         if differing := {place for place, _ in self._path} ^ expected.places:
             raise StaleAnalysis(f"the code at {min(str(site) for site, _ in differing)} runs only for some data")
+        if missing := expected.reductions - self._forms:
+            raise StaleAnalysis(f"the code at {min(str(form[0]) for form in missing)} reduces the rows in another way")
         if self._other_axis:
             raise StaleAnalysis(self._other_axis)
         if self._unused_source:

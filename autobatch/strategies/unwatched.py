@@ -8,7 +8,8 @@ from contextlib import ExitStack, contextmanager
 from torch import nn
 
 from autobatch.patching import for_this_thread
-from autobatch.strategies.analysis.trace import Key, ModuleCall, Trace
+from autobatch.strategies.analysis.records import Key, ModuleCall
+from autobatch.strategies.analysis.trace import Trace
 from autobatch.torch_internals import OperatorMode
 
 

@@ -2,6 +2,7 @@
 
 from datetime import timedelta
 from types import SimpleNamespace
+from unittest import mock
 
 import pytest
 import torch
@@ -9,6 +10,7 @@ import torch.distributed as dist
 from torch.nn import functional as F
 
 import autobatch
+from autobatch.guard import analyses, kept_analysis
 from tests.checks import assert_within_rounding, gradients, weights
 from tests.distributed.test_guard import everyones, on_rank
 from tests.distributed.wrapping import WRAPPERS, batch_for, build, slow_but_for_plain
@@ -61,6 +63,18 @@ def test_the_update_is_the_undisturbed_one(name, loss, strategy):
     actual, step = trained(name, globals()[loss], lambda net: on_rank(0, net.units[1].up, above=4))
     assert everyones((step.strategy, step.stats.recoveries > 0)) == [(strategy, True)] * 2
     assert_within_rounding(actual, trained(name, globals()[loss])[0])
+
+
+@pytest.mark.ranks(2)
+@pytest.mark.parametrize("name", WRAPPERS)
+def test_a_rank_may_analyse_again_while_the_other_does_not(name):
+    with (
+        mock.patch.object(kept_analysis, "_FIRST_LIFETIME", 128 if dist.get_rank() else 1),
+        mock.patch.object(analyses, "analyse", side_effect=analyses.analyse) as analyse,
+    ):
+        actual, step = trained(name, masked, lambda net: on_rank(0, net.units[1].up, above=4))
+    assert everyones((step.strategy, analyse.call_count)) == [("accumulate", 2), ("accumulate", 1)]
+    assert_within_rounding(actual, trained(name, masked)[0])
 
 
 @pytest.mark.ranks(2)

@@ -13,6 +13,7 @@ import torch
 from torch import nn
 
 import autobatch
+from autobatch.guard.analyses import Analyses
 from autobatch.step.update import Update
 from autobatch.testing import inject_oom, memory_limit
 from tests.checks import (
@@ -209,15 +210,23 @@ def test_the_batch_and_the_result_are_not_kept_for_the_collector():
 def test_memory_stays_flat_over_ten_thousand_steps_with_a_thousand_failures():
     model = nn.Linear(5, 3)
     step = autobatch.train_step(model, torch.optim.SGD(model.parameters(), 0.01))(lambda batch: classify(model, batch))
-    batch, levels = batch_of(4), []
-    with logged(level=100):
+    batch, levels, in_analyses, make = batch_of(4), [], [], Analyses.make
+
+    def counting_refusals(*args):
+        """A repeated analysis deals with one itself, and no attempt is lost."""
+        before, analysis = referee.refused(), make(*args)
+        in_analyses.append(referee.refused() - before)
+        return analysis
+
+    with logged(level=100), mock.patch.object(Analyses, "make", counting_refusals):
         for index in range(10_000):
             referee.refuse_allocation(3 if index % 10 == 5 else 0)
             step(batch)
             if index in (999, 9999):
                 gc.collect()
                 levels.append((referee.live(), len(gc.get_objects()), psutil.Process().memory_info().rss))
-    assert step.stats.recoveries == 1000
+    assert step.stats.recoveries + sum(in_analyses) == 1000
+    assert len(in_analyses) <= 13
     assert levels[1][0] == levels[0][0]
     assert levels[1][1] - levels[0][1] < 100
     assert levels[1][2] - levels[0][2] < 4 * MiB

@@ -30,6 +30,15 @@ def other_axes(model, schedule, x, is_later):
     return (model(x).roll(1, 0 if is_later else 1) * x).mean()
 
 
+def another_reduction(model, schedule, x, is_later):
+    return (torch.std if is_later else torch.mean)(model(x))
+
+
+def a_penalty_on_a_sum(model, schedule, x, is_later):
+    penalty = model[0][0].weight.square().sum()
+    return model(x).sum() + (penalty if is_later else 0)
+
+
 def a_modules_schedule(model, schedule, x, is_later):
     if is_later:
         model[0].rate *= 0.5
@@ -48,7 +57,16 @@ def a_schedule_inside_a_chunked_block(model, schedule, x, is_later):
 
 
 @pytest.mark.parametrize(
-    "loss", [another_axis, other_axes, a_modules_schedule, a_schedule_of_its_own, a_schedule_inside_a_chunked_block]
+    "loss",
+    [
+        another_axis,
+        other_axes,
+        another_reduction,
+        a_penalty_on_a_sum,
+        a_modules_schedule,
+        a_schedule_of_its_own,
+        a_schedule_inside_a_chunked_block,
+    ],
 )
 def test_the_step_is_analysed_again(loss):
     model, batch, schedule = nn.Sequential(Block(), Block()), torch.randn(12, 4), {"rate": 1.0}

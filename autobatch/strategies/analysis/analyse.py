@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from functools import partial
 from itertools import islice
 
 from autobatch.data import layouts
@@ -11,11 +12,12 @@ from autobatch.recovery.oom import is_oom
 from autobatch.state.saved import SavedState
 from autobatch.step.base import Step
 from autobatch.strategies.analysis.checks import ignores_padding
-from autobatch.strategies.analysis.full_size import compare_with_full_size
+from autobatch.strategies.analysis.chunkable import find_mixing
+from autobatch.strategies.analysis.full_size import Dependence, compare_with_full_size, rows_vouched_for
 from autobatch.strategies.analysis.judge import Analysis, is_users_word, judge
 from autobatch.strategies.analysis.pair import Sizes
 from autobatch.strategies.analysis.runs import Run, Runner
-from autobatch.strategies.analysis.values import Reason
+from autobatch.strategies.analysis.values import Evidence, Reason
 
 _MOST_LAYOUTS, _MOST_OPERATORS = 64, 5000  # of which further layouts are tried
 _MOST_ROWS_TRIED = 4
@@ -68,7 +70,7 @@ def _make_room(step: Step, state: SavedState) -> None:
 
 
 def _out_of_memory(batch: Batch) -> Analysis:
-    reason = Reason("there was no memory to see what the step does with two rows", False)
+    reason = Reason("there was no memory to see what the step does with two rows", False, Evidence.NO_RESULT)
     return Analysis(batch.layout, reason, is_out_of_memory=True)
 
 
@@ -95,11 +97,13 @@ def _analyse_layout(step: Step, batch: Batch, state: SavedState, first_row: int)
     has_raised = bool(runs[2].error)
     analysis = judge(runner, step, batch, state, runs, row, sizes)
     if has_raised and not analysis.chunkable():
+        analysis.mixing = partial(find_mixing, small, large, sizes, Dependence())
         return analysis
     # This comes late, because a cache of the step's may be left holding fake tensors.
     dependence = compare_with_full_size(runner, batch, row, sizes, small, large, outputs)
-    chunkable = analysis.chunkable
+    chunkable, analysis.max_rows = analysis.chunkable, rows_vouched_for(batch)
     analysis.chunkable = lambda: {key: ways for key, ways in chunkable().items() if key not in dependence.modules}
+    analysis.mixing = partial(find_mixing, small, large, sizes, dependence)
     if analysis.reason is None and analysis.expected is not None and not is_users_word(step, batch):
         analysis.reason = dependence.reason
     if analysis.reason is None and step.may_group_by_length and analysis.output.how in ("sum", "mean"):

@@ -15,7 +15,7 @@ from autobatch.errors import InvalidArgumentError
 from autobatch.state.arrays import is_ndarray
 from autobatch.step.base import Step
 from autobatch.strategies.analysis.runs import Run, Runner
-from autobatch.strategies.analysis.values import Reason
+from autobatch.strategies.analysis.values import Evidence, Reason
 from autobatch.strategies.errors import NotExact
 from autobatch.strategies.joining import Joiner, Rule
 from autobatch.strategies.observer import Observer
@@ -23,7 +23,10 @@ from autobatch.strategies.observer import Observer
 # The parts are back-propagated at another scale than the whole, which shows a hook that clips or normalises.
 _PARTS_SCALE = 64.0
 _MOST_ROWS_MEASURED = 256
-_UNCHECKED = Reason("there was no memory to check what the step does outside torch's own operators", False)
+_BEYOND_ROUNDING = 4  # times the tolerance. In bfloat16, up to one comparison in a hundred is just outside it.
+_UNCHECKED = Reason(
+    "there was no memory to check what the step does outside torch's own operators", False, Evidence.NO_RESULT
+)
 
 
 def rows_to_compare(batch: Batch, size: int, row: int, count: int, may_sort: bool) -> list[Batch]:
@@ -64,23 +67,30 @@ def compare_with_parts(
     if failed := next((run for run in (together, *apart, *from_zero) if not run.is_finished or run.error), None):
         if failed.is_out_of_memory or failed is together:
             return _UNCHECKED if must_run or with_gradients else None
-        return Reason(f"on {size} of its rows the step raised {failed.error}")
+        return Reason(f"on {size} of its rows the step raised {failed.error}", evidence=Evidence.NO_RESULT)
     if any(_has_gradient(run, where_finite_in=together) for run in from_zero):
         return Reason("backward adds a gradient of its own, which each micro-batch would add again")
-    tolerance = _tolerance(together)
     joiner = Joiner([part.rows for part in parts], observer.readings, pad_value=step.pad_value)
-    try:
+
+    def what_differs(tolerance: float, *, is_strict: bool) -> str | None:
         if together.loss is not None and not _losses_agree(
             together, apart, step.shares(parts) or _shares(joiner, loss_rule), tolerance
         ):
-            return Reason("rows give another loss or gradient together than they do apart")
+            return "another loss or gradient"
         if step.join is None and not step.has_weight:
             joined = joiner.join([run.output for run in apart], output_rule)
             if not _agree(together.output, joined, tolerance, output_rule, is_strict=is_strict):
-                return Reason("rows give other outputs together than they do apart")
+                return "other outputs"
+        return None
+
+    try:
+        if not (what := what_differs(tolerance := _tolerance(together), is_strict=is_strict)):
+            return None
+        is_large = what_differs(_BEYOND_ROUNDING * tolerance, is_strict=False)
     except (NotExact, InvalidArgumentError) as problem:
-        return Reason(str(problem))
-    return None
+        return Reason(str(problem), evidence=Evidence.NO_RESULT)
+    evidence = Evidence.LARGE_DIFFERENCE if is_large else Evidence.SLIGHT_DIFFERENCE
+    return Reason(f"rows give {what} together than they do apart", evidence=evidence)
 
 
 def ignores_padding(runner: Runner, step: Step, batch: Batch, size: int, rules: tuple[Rule, Rule]) -> bool:

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import math
 from collections import defaultdict
-from collections.abc import Collection
+from collections.abc import Collection, Iterator
 from dataclasses import dataclass
 from typing import Any
 
@@ -12,16 +12,20 @@ from torch import nn
 
 from autobatch.data.structure import Path
 from autobatch.distributed.model import holds_sharded_units, is_wrapper_module
-from autobatch.strategies.analysis import rows
 from autobatch.strategies.analysis.dataflow import Dataflow
+from autobatch.strategies.analysis.full_size import Dependence
 from autobatch.strategies.analysis.pair import Sizes
-from autobatch.strategies.analysis.trace import ModuleCall, Ref, Trace
-from autobatch.strategies.analysis.values import Kind
-from autobatch.strategies.observer import Expected, axes_of, places_of
+from autobatch.strategies.analysis.records import ModuleCall, Ref
+from autobatch.strategies.analysis.trace import Trace
+from autobatch.strategies.analysis.values import Kind, Reason, Value
+from autobatch.strategies.expected import Expected, Place, axes_of, places_of
+from autobatch.strategies.unused import unused_operators
 from autobatch.torch_internals import gradient_hooks_of
 
 # The paths and dimensions of a call's arguments, by which one way of calling a module is told from another.
 Signature = tuple[tuple[Path, int], ...]
+# What lets one analysis recognise another's call of a module: how it was called, and the code that it ran.
+CallKey = tuple[nn.Module, Signature, frozenset[Place]]
 
 
 @dataclass(frozen=True)
@@ -45,16 +49,10 @@ def find_chunkable(
     last_use |= {key: max(position, last_use.get(key, 0)) for key, position in large.hooked.items()}
     first_time_only = places_of(first.ops) - places_of(large.ops)
     seeded = large.seeded(first, small)
-    calls: dict[nn.Module, tuple[list[ModuleCall], list[ModuleCall]]] = defaultdict(lambda: ([], []))
-    for side, trace in enumerate((small, large)):
-        for call in trace.calls:
-            calls[call.module][side].append(call)
     found = {}
-    for module, (smalls, larges) in calls.items():
+    for module, smalls, larges in _candidates(small, large):
         if (
-            len(smalls) != len(larges)
-            or not _is_worth_chunking(module)
-            or any(map(_has_unseen_backward, larges))
+            any(map(_has_unseen_backward, larges))
             or any(call.start <= position < (call.stop or 0) for call in larges for position in seeded)
             or any(id(each) in stateful_ids for each in module.modules())
         ):
@@ -66,6 +64,34 @@ def find_chunkable(
         if agreed := {key: one for key, (one, *others) in ways.items() if one and all(each == one for each in others)}:
             found[module] = agreed
     return found
+
+
+def find_mixing(small: Trace, large: Trace, sizes: Sizes, dependence: Dependence) -> dict[CallKey, Reason]:
+    """The calls of which chunks are known to give another output, and not just in doubt."""
+    found = {}
+    for module, smalls, larges in _candidates(small, large):
+        unexplained = Reason(f"the output of {type(module).__name__} depends on the places or the number of the rows")
+        for few, more in zip(smalls, larges, strict=True):
+            flow = Dataflow(small, large, sizes)
+            axes = _follow(few, more, flow)
+            reasons = [each.reason or unexplained for each in _unjoinable(few, more, flow, axes[1])] if axes else []
+            if dependence.reason and module in dependence.modules:
+                reasons.append(dependence.reason)
+            if certain := [each for each in reasons if each.is_certain]:
+                places = places_of(large.ops[more.start : more.stop], caller=more.caller)
+                found[module, signature_of(more.inputs), places] = certain[0]
+    return found
+
+
+def _candidates(small: Trace, large: Trace) -> Iterator[tuple[nn.Module, list[ModuleCall], list[ModuleCall]]]:
+    """The modules that are worth chunking, if both traces call them equally often, with those calls."""
+    calls: dict[nn.Module, tuple[list[ModuleCall], list[ModuleCall]]] = defaultdict(lambda: ([], []))
+    for side, trace in enumerate((small, large)):
+        for call in trace.calls:
+            calls[call.module][side].append(call)
+    for module, (smalls, larges) in calls.items():
+        if len(smalls) == len(larges) and _is_worth_chunking(module):
+            yield module, smalls, larges
 
 
 def bytes_outside(chunkable: Collection[nn.Module], small: Trace, large: Trace, sizes: Sizes, batch_size: int) -> float:
@@ -112,26 +138,12 @@ def _has_unseen_backward(call: ModuleCall) -> bool:
 def _chunking(
     small: ModuleCall, large: ModuleCall, flow: Dataflow, last_use: dict[int, int], first_time_only: Any
 ) -> Chunking | None:
-    if small.stop is None or large.stop is None or (inputs := _row_axes(small.inputs, large.inputs, flow)) is None:
+    if large.stop is None or (followed := _follow(small, large, flow)) is None:
         return None
-    for path in inputs:
-        flow.values[large.inputs[path].id] = flow.rows_value(small.inputs[path], large.inputs[path])
-    ops = flow.large.ops[large.start : large.stop]
-    if not inputs or flow.follow(flow.small.ops[small.start : small.stop], ops) or flow.exports:
+    inputs, outputs = followed
+    if flow.exports or any(_unjoinable(small, large, flow, outputs)):
         return None
-    if (outputs := _row_axes(small.outputs, large.outputs, flow)) is None:
-        return None
-    returned = {leaf.id: path for path, leaf in large.outputs.items() if isinstance(leaf, Ref)}
-    for path in returned.values():
-        value = flow.value_of(small.outputs[path], large.outputs[path])
-        in_order = (
-            (None, rows.in_blocks(large.outputs[path].shape[value.axis], flow.sizes.large)) if path in outputs else ()
-        )
-        is_rows = (
-            value.kind is Kind.ROWS and value.owners in in_order and not (value.is_positional or value.denominators)
-        )
-        if not (is_rows if path in outputs else value.kind is Kind.SHARED):
-            return None
+    ops, returned = flow.large.ops[large.start : large.stop], _returned(large)
     # A hook may carry a tensor out, and would see only the last chunk of it.
     made = (ref.id for op in ops for ref in op.outputs if ref.id not in returned)
     has_escaped = any(
@@ -141,7 +153,34 @@ def _chunking(
     if has_escaped or has_written or large.has_changed_inputs or not outputs:
         return None
     places, axes = places_of(ops, caller=large.caller), axes_of(op for op in ops if op.key[0] != large.caller)
-    return Chunking(inputs, outputs, Expected(places, first_time_only, flow.varying(), axes))
+    unused = unused_operators(ops, flow.values, (large.outputs[path] for path in returned.values()))
+    return Chunking(inputs, outputs, Expected(places, first_time_only, flow.varying(), axes, unused=unused))
+
+
+def _follow(small: ModuleCall, large: ModuleCall, flow: Dataflow) -> tuple[dict[Path, int], dict[Path, int]] | None:
+    """Take `flow` through one call. Returns the row axes of its inputs and outputs, if the rows could be followed."""
+    if small.stop is None or large.stop is None or not (inputs := _row_axes(small.inputs, large.inputs, flow)):
+        return None
+    for path, leaf in large.inputs.items():
+        if isinstance(leaf, Ref):
+            flow.values[leaf.id] = flow.rows_value(small.inputs[path], leaf)
+    if flow.follow(flow.small.ops[small.start : small.stop], flow.large.ops[large.start : large.stop]):
+        return None
+    outputs = _row_axes(small.outputs, large.outputs, flow)
+    return None if outputs is None else (inputs, outputs)
+
+
+def _returned(call: ModuleCall) -> dict[int, Path]:
+    return {leaf.id: path for path, leaf in call.outputs.items() if isinstance(leaf, Ref)}
+
+
+def _unjoinable(small: ModuleCall, large: ModuleCall, flow: Dataflow, with_rows: Collection[Path]) -> Iterator[Value]:
+    """The outputs that are neither the rows in their order nor the same for any rows."""
+    for path in _returned(large).values():
+        value, shape = flow.value_of(small.outputs[path], large.outputs[path]), large.outputs[path].shape
+        can_join = value.can_concatenate(shape, flow.sizes.large) if path in with_rows else value.kind is Kind.SHARED
+        if not can_join:
+            yield value
 
 
 def _row_axes(small: dict[Path, Any], large: dict[Path, Any], flow: Dataflow) -> dict[Path, int] | None:

@@ -11,9 +11,10 @@ from typing import Any
 
 from autobatch.strategies.analysis import operators, rows
 from autobatch.strategies.analysis.pair import Pair, Sizes
+from autobatch.strategies.analysis.records import Key, Op, Ref
 from autobatch.strategies.analysis.row_rules import follow_resharding, follow_rows
 from autobatch.strategies.analysis.sum_rules import follow_sums
-from autobatch.strategies.analysis.trace import Key, Op, Ref, Trace
+from autobatch.strategies.analysis.trace import Trace
 from autobatch.strategies.analysis.values import SHARED, Kind, Reason, Value, mixed
 
 _ONE_DRAW = "makes one random draw for the whole batch"
@@ -40,7 +41,8 @@ class Dataflow:
     def value_of(self, small: Ref, large: Ref) -> Value:
         if large.id in self.values:
             return self.values[large.id]
-        if small.shape == large.shape and large.id not in self.row_of_item:
+        is_same = self.small.tensors.sources.get(small.id) == self.large.tensors.sources.get(large.id)
+        if is_same and small.shape == large.shape and large.id not in self.row_of_item:
             return SHARED
         return Value(Kind.MIXED, reason=Reason("the step handles the rows one by one, or outside torch", False))
 
@@ -81,6 +83,8 @@ class Dataflow:
             return mixed(op, "takes the rows one by one", is_certain=False)
         if op.name.startswith("higher order::"):  # its functions may read the rows without taking them as arguments
             return mixed(op, "is not known to treat rows apart", is_certain=False)
+        if op.name == operators.WRITTEN_OUTSIDE:
+            return mixed(op, "has changed what is read there", is_certain=False)
         if op.name in operators.SHAPE_COMPARISONS:
             return SHARED
         if _overwrites(op):
@@ -173,7 +177,7 @@ class Dataflow:
         op, name = pair.large, pair.large.name
         if name in operators.UNINITIALIZED:
             return Value(Kind.UNINITIALIZED)
-        has_exported = any(not isinstance(each.large.result, int | float) for each in self.exports)
+        has_exported = any(not isinstance(each.large.result, bool) for each in self.exports)
         if not op.outputs:
             return SHARED
         if pair.axis() is not None:
@@ -198,7 +202,8 @@ class Dataflow:
             return mixed(op, "may bring back what the step worked out from the batch outside torch", is_certain=False)
         if small != large and len(large or ()) == 1 and not pair.inputs and pair.sizes.grows(small[0], large[0]):
             return Value(Kind.SUM)
-        if small != large or any(pair.axis(index) is not None for index in range(len(op.outputs))):
+        has_other_numbers = small != large if op.fingerprint is None else pair.small.fingerprint != op.fingerprint
+        if has_other_numbers or any(pair.axis(index) is not None for index in range(len(op.outputs))):
             return mixed(op, "depends on the number of rows")
         is_zero = "zero" in name or (not pair.inputs and bool(large) and not any(large))
         return Value(Kind.SHARED, is_zero=is_zero)

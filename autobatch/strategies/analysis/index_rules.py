@@ -10,7 +10,7 @@ from torch import Tensor
 
 from autobatch.strategies.analysis import rows
 from autobatch.strategies.analysis.pair import Input, Pair
-from autobatch.strategies.analysis.trace import Ref
+from autobatch.strategies.analysis.records import Ref
 from autobatch.strategies.analysis.values import Kind, Value, mixed
 
 _READS = ("index", "index_select", "gather", "masked_select", "nonzero")

@@ -20,6 +20,7 @@ from autobatch.step.base import Step
 from autobatch.strategies.analysis import operators
 from autobatch.strategies.analysis.checks import compare_with_parts, rows_to_compare
 from autobatch.strategies.analysis.chunkable import (
+    CallKey,
     Chunking,
     Signature,
     bytes_outside,
@@ -29,14 +30,17 @@ from autobatch.strategies.analysis.chunkable import (
 from autobatch.strategies.analysis.dataflow import Dataflow
 from autobatch.strategies.analysis.outputs import OutputReader
 from autobatch.strategies.analysis.pair import Sizes
+from autobatch.strategies.analysis.records import Op
 from autobatch.strategies.analysis.runs import Run, Runner
-from autobatch.strategies.analysis.trace import Op
-from autobatch.strategies.analysis.values import Denominator, Kind, Reading, Reason
+from autobatch.strategies.analysis.values import SHARED, Denominator, Evidence, Kind, Reading, Reason
 from autobatch.strategies.analysis.writers import draws_outside_torch, modules_that_write
+from autobatch.strategies.expected import Expected, axes_of, forms_of, places_of
 from autobatch.strategies.joining import Rule
-from autobatch.strategies.observer import Expected, axes_of, places_of
+from autobatch.strategies.unused import unused_operators
 from autobatch.strategies.unwatched import modules_without
 from autobatch.torch_internals import gradient_hooks_of
+
+_REDUCED = (Kind.SUM, Kind.COUNT, Kind.MAX, Kind.MIN)
 
 
 @dataclass
@@ -49,8 +53,11 @@ class Analysis:
     output: Rule = field(default_factory=lambda: Rule("guess"))
     expected: Expected | None = None
     chunkable: Callable[[], dict[nn.Module, dict[Signature, Chunking]]] = dict
+    mixing: Callable[[], dict[CallKey, Reason]] = dict  # why chunks would change these calls' outputs
+    has_chunked: bool = False  # whether a batch has run in chunks by this analysis
     bytes_outside_chunks: Callable[[int], float] = float
     min_rows: int = 1
+    max_rows: float = math.inf  # a batch with more may run code that was not seen
     runs_eagerly: bool = False  # because a denominator or a branch would be hidden in compiled code
     has_finished: bool = False  # whether the step ran to its end on a few rows of this layout
     is_out_of_memory: bool = False
@@ -87,10 +94,9 @@ def judge(
     chunkable = cache(lambda: find_chunkable(traces[0], traces[1], traces[2], sizes, stateful))
     traces = [run.trace for run in runs]
     if not (small.is_finished and large.is_finished):
-        error = small.error or large.error
-        reason = Reason(
-            f"on {sizes.small} or {sizes.large} rows it raised {error}" if error else "it makes its own updates", False
-        )
+        reason = Reason("it makes its own updates", False)
+        if error := small.error or large.error:
+            reason = Reason(f"on {sizes.small} or {sizes.large} rows it raised {error}", False, Evidence.NO_RESULT)
         return Analysis(batch.layout, reason, chunkable=chunkable, has_finished=error is None)
     analysis, reader = _read(runner, small, large, batch, sizes)
     for position in large.trace.seeded(first.trace, small.trace)[:1]:
@@ -184,7 +190,22 @@ def _read(runner: Runner, small: Run, large: Run, batch: Batch, sizes: Sizes) ->
     is_blind = all(op.key[0].is_harmless or (op.outputs and op.name not in operators.SHAPED_BY_VALUES) for op in ops)
     unwatched = modules_without(large.trace, explained | {each.divisor.key for each in denominators})
     places = places_of(ops, skips_compiled_code=skips)
-    analysis.expected = Expected(places, frozenset(), flow.varying(), axes_of(ops), skips, is_blind, tuple(unwatched))
+    unreturned = (pair.large for pair in flow.exports if id(pair) not in reader.returned_exports)
+    choices = frozenset(op.key for op in unreturned if _gives_a_whole_number(op)) - explained
+    unused = unused_operators(ops, flow.values, [large.loss_ref] if large.loss_ref else large.trace.returned)
+    reducing = (op for op in ops if op.outputs and flow.values.get(op.outputs[0].id, SHARED).kind in _REDUCED)
+    analysis.expected = Expected(
+        places,
+        first_time_only=frozenset(),
+        varying=flow.varying(),
+        axes=axes_of(ops),
+        skips_compiled_code=skips,
+        is_blind_to_values=is_blind,
+        without_denominators=tuple(unwatched),
+        choices=choices,
+        unused=unused,
+        reductions=forms_of(reducing, skips_compiled_code=skips),
+    )
     # A single row would lose its row axis, or have no variance.
     analysis.min_rows = 1 + any(
         (op.name.startswith("squeeze") and _may_squeeze(op, sizes.large))
@@ -192,6 +213,11 @@ def _read(runner: Runner, small: Run, large: Run, batch: Batch, sizes: Sizes) ->
         for op in ops
     )
     return analysis, reader
+
+
+def _gives_a_whole_number(op: Op) -> bool:
+    """Or a flag. The operator behind `int(tensor)` may give a float."""
+    return isinstance(op.result, int) or (op.function or [None])[0] in ("__int__", "__bool__")
 
 
 def _may_squeeze(op: Op, rows: int) -> bool:

@@ -13,6 +13,7 @@ def _names(text: str) -> frozenset[str]:
 # The result is the input, perhaps in other memory or another precision.
 COPIES = _names("clone detach alias _to_copy contiguous _pin_memory")
 WAITS = _names("_c10d_functional::wait_tensor _c10d_functional::_wrap_tensor_autograd")
+WRITTEN_OUTSIDE = "a write outside torch"  # stands in a trace for what no operator did
 # How many elements these give or take depends on their inputs' values.
 SHAPED_BY_VALUES = _names(
     "index nonzero masked_select masked_scatter unique_dim unique_consecutive _unique _unique2 bincount "
@@ -37,11 +38,6 @@ POINTWISE = _names(
     "polar complex view_as_real view_as_complex __and__ __or__ __xor__ __iand__ __ior__ __lshift__ __rshift__ "
     "leaky_relu_backward elu_backward softplus_backward hardtanh_backward _conj "
     "fake_quantize_per_tensor_affine_cachemask"
-)
-# Through these, a number from Python can enter the result.
-TAKE_NUMBERS = _names(
-    "add sub rsub mul div pow clamp clamp_min clamp_max gt ge lt le eq ne lerp addcmul addcdiv masked_fill fill full "
-    "full_like new_full scalar_tensor floor_divide remainder threshold roll flip topk"
 )
 # These are pointwise, and then reduced as their `reduction` argument says.
 POINTWISE_LOSSES = _names(

@@ -6,9 +6,8 @@ import math
 from typing import Any
 
 from autobatch.data.structure import Path, children, is_array, is_sequence, leaves, name_of
-from autobatch.strategies.analysis import rows
 from autobatch.strategies.analysis.dataflow import Dataflow
-from autobatch.strategies.analysis.trace import Ref
+from autobatch.strategies.analysis.records import Ref
 from autobatch.strategies.analysis.values import Kind, Reason, Value
 from autobatch.strategies.joining import Rule
 
@@ -118,8 +117,7 @@ class OutputReader:
         axis, name = self._flow.sizes.axis_of(small, large), name_of(path, "output")
         has_rows = axis is not None and axis >= 0
         if value.kind is Kind.ROWS and has_rows:
-            is_in_order = value.owners in (None, rows.in_blocks(large[value.axis], self._flow.sizes.large))
-            if value.is_positional or value.denominators or not is_in_order:
+            if not value.can_concatenate(large, self._flow.sizes.large):
                 self.reasons.append(Reason(f"{name} depends on the places or the number of the rows"))
         elif value.kind in _RULES and axis is None:
             self.is_per_row &= value.kind is Kind.SHARED

@@ -6,8 +6,8 @@ import math
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
+from autobatch.strategies.analysis.records import Op, Ref
 from autobatch.strategies.analysis.rows import Owners, in_blocks
-from autobatch.strategies.analysis.trace import Op, Ref
 from autobatch.strategies.analysis.values import Value
 
 # Numbers that give a shape or a place. They differ between the traces without changing any row's values.

@@ -31,12 +31,14 @@ from autobatch.state.attributes import is_other_data
 from autobatch.state.inventory import is_metric
 from autobatch.state.modes import save_modes
 from autobatch.state.modules import ModuleState
+from autobatch.state.requires_grad import SavedRequiresGrad
 from autobatch.state.saved import SavedState
 from autobatch.step.autograd import on_backward
 from autobatch.step.base import Step, TrialRun, current_trial
 from autobatch.strategies.analysis.backward import has_custom_function, reentrant_checkpoints_inlined
+from autobatch.strategies.analysis.records import Ref
 from autobatch.strategies.analysis.safe_run import SafeRunner
-from autobatch.strategies.analysis.trace import Ref, Trace, TraceStopped
+from autobatch.strategies.analysis.trace import Trace, TraceStopped
 from autobatch.strategies.errors import is_from_saved_tensor_hooks
 from autobatch.torch_internals import base_of, is_fake, version_of
 
@@ -77,6 +79,7 @@ class Runner:
     def __init__(self, step: Step, state: SavedState) -> None:
         self._step, self._state = step, state
         self._keeps_activations = False
+        self._requires_grad: SavedRequiresGrad | None = None  # as the first run left it, for all others to start from
 
     def run(
         self,
@@ -126,6 +129,8 @@ class Runner:
             if (moved := state.inventory.generators.positions_outside_torch()) != positions:
                 run.positions_outside_torch = moved
             state.restore_generators()
+            self._requires_grad = self._requires_grad or SavedRequiresGrad(state.parameters())
+            self._requires_grad.restore()
             torch.clear_autocast_cache()
         run.changes = {m: found for m, saved in before.items() if (found := list(_changes(m, saved, run.trace)))}
         return run
@@ -134,7 +139,8 @@ class Runner:
         trace = run.trace
         for path, leaf in leaves((batch.data, batch.args, batch.kwargs)):
             if path[0] == 0 or batch.holds_rows(path):
-                run.inputs[path] = [(trace.add_input(tensor), tensor) for tensor in tensors_inside(leaf)]
+                tensors = enumerate(tensors_inside(leaf))
+                run.inputs[path] = [(trace.add_input(tensor, (path, index)), tensor) for index, tensor in tensors]
         modules = [each for each in self._state.inventory.own_modules if not isinstance(each, torch.jit.ScriptModule)]
         is_traced_only = backward_scale is None
         inlined = reentrant_checkpoints_inlined(trace.note_reentrant_checkpoint) if is_traced_only else nullcontext()
@@ -144,6 +150,7 @@ class Runner:
         for op in trace.ops:
             op.is_returned = type(op.result) is list and _holds(output, op.result)
         run.described_output = map_leaves(lambda leaf: _described(leaf, trace), output)
+        trace.returned = [trace.ref_of(tensor) for tensor in tensors_in((loss, output))]
         run.output, run.is_finished = map_leaves(lambda x: x.detach() if isinstance(x, Tensor) else x, output), True
         if loss is None:
             return
@@ -210,7 +217,7 @@ def _noting_hidden_writes(run: Run, batch: Batch, own: Batch) -> Iterator[None]:
     for path, original, tensor, data, version in before:
         if version_of(tensor) == version and (
             is_other_data(tensor, data)
-            or run.trace.has_written(data)
+            or run.trace.tensors.writes_to(data)
             # Only memory that NumPy has seen needs comparing, and torch marks that as not resizable.
             or (
                 data.is_cpu

@@ -7,8 +7,8 @@ from dataclasses import replace
 
 from autobatch.strategies.analysis import operators
 from autobatch.strategies.analysis.pair import Input, Pair
+from autobatch.strategies.analysis.records import Ref
 from autobatch.strategies.analysis.row_rules import follow_rows
-from autobatch.strategies.analysis.trace import Ref
 from autobatch.strategies.analysis.values import Denominator, Kind, Reading, Value, mixed
 
 _LINEAR = operators.RESHAPES | operators.PERMUTATIONS | {"sum", "mean", "neg", "select", "slice", "unbind", "expand"}

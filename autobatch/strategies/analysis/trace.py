@@ -8,15 +8,11 @@ import traceback
 from collections import Counter
 from collections.abc import Iterable, Iterator
 from contextlib import ExitStack, contextmanager
-from dataclasses import dataclass, field
-from itertools import count
-from typing import Any, NamedTuple
-from weakref import WeakKeyDictionary
+from typing import Any
 
 import torch
-from torch import Tensor, UntypedStorage, nn
+from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
-from torch.utils.weak import WeakIdKeyDictionary
 
 from autobatch.data.structure import Path, leaves, tensors_in
 from autobatch.memory.storages import dense_parts, storages_of, tensors_among
@@ -25,6 +21,9 @@ from autobatch.state.attributes import is_other_data
 from autobatch.state.backup import Backup
 from autobatch.strategies.analysis import operators
 from autobatch.strategies.analysis.backward import has_custom_function, may_add_hook
+from autobatch.strategies.analysis.exposed import ExposedMemory
+from autobatch.strategies.analysis.fingerprints import Fingerprint
+from autobatch.strategies.analysis.records import ModuleCall, Op, Ref
 from autobatch.strategies.analysis.safe_run import SafeRunner
 from autobatch.strategies.analysis.seeds import is_random, random_state_for
 from autobatch.strategies.analysis.sites import (
@@ -35,6 +34,7 @@ from autobatch.strategies.analysis.sites import (
     is_wrappers_own,
 )
 from autobatch.strategies.analysis.slices import never_skipped
+from autobatch.strategies.analysis.tensors import KnownTensors
 from autobatch.torch_internals import (
     OperatorMode,
     is_fake,
@@ -47,67 +47,11 @@ from autobatch.torch_internals import (
 _MOST_OPERATORS = 200_000
 _MOST_INDICES, MOST_CONSTANTS = 2**22, 64
 _INDEXING = ("index", "gather", "scatter", "nonzero", "masked_select", "masked_scatter", "_index_put")
-# One call of an operator, named so that it can be found again in another run: where, which, and the how-manieth.
-Key = tuple[Site, str, int]
+_SHARES_MEMORY = (Tensor.numpy, Tensor.__array__, Tensor.__dlpack__, Tensor.apply_, Tensor.map_, Tensor.map2_)
 
 
 class TraceStopped(BaseException):
     """Ends a run that must not go further, or has become too long to record."""
-
-
-class Ref(NamedTuple):
-    """A tensor as it was at one point of a trace."""
-
-    id: int
-    shape: tuple[int, ...]
-    dtype: torch.dtype
-    requires_grad: bool
-
-    @classmethod
-    def of(cls, tensor: Tensor, identity: int) -> Ref:
-        # A nested tensor has no plain shape. With two axes that grow, it is never taken for rows that can be sliced.
-        shape = (tensor.size(0),) * 2 if tensor.is_nested else tuple(tensor.shape)
-        return cls(identity, shape, tensor.dtype, tensor.requires_grad)
-
-
-@dataclass
-class Op:
-    """One operator. A result that leaves torch, as from `item()`, is in `result`."""
-
-    name: str
-    key: Key
-    arguments: dict[str, Any]
-    outputs: list[Ref]
-    is_pointwise: bool = False
-    is_compiled: bool = False
-    is_wrappers_own: bool = False
-    is_dtensors_own: bool = False
-    is_for_show: bool = False  # its result only goes into a message
-    is_grad_enabled: bool = False
-    is_random: bool = False
-    random_state: int | None = None  # for a random operator, a hash of its generator's state
-    norm: float | None = None  # the L1 norm of a tensor that is made from Python's or NumPy's values
-    result: Any = None
-    is_returned: bool = False  # the step's output holds that very list, and not one made from it
-
-    def inputs(self) -> list[tuple[str, Ref]]:
-        listed = ((name, value if type(value) is list else [value]) for name, value in self.arguments.items())
-        return [(name, each) for name, values in listed for each in values if isinstance(each, Ref)]
-
-
-@dataclass
-class ModuleCall:
-    """One call of a module: its range of operators, and the leaves that went in and came out."""
-
-    module: nn.Module
-    caller: Site
-    start: int
-    inputs: dict[Path, Any]
-    stop: int | None = None  # None if it raised
-    has_changed_inputs: bool = False
-    has_custom_backward: bool = False
-    has_reentrant_checkpoint: bool = False
-    outputs: dict[Path, Any] = field(default_factory=dict)
 
 
 class Trace:
@@ -117,38 +61,36 @@ class Trace:
         self.ops: list[Op] = []
         self.calls: list[ModuleCall] = []
         self.contents: dict[int, Any] = {}  # of indices and small constants, by the id of their ref
+        self.tensors = KnownTensors()
+        self.returned: list[Ref] = []
         self.state_writes: list[int] = []  # positions of the operators that wrote to tensors from before the run
         self.hooked: dict[int, int] = {}  # where in `ops` a tensor got a gradient hook, by the id of its ref
         self.gradient_use: Site | None = None  # where the step got or set a parameter's `.grad`
         self.cudnn_seed_sites: set[Site] = set()  # where cuDNN draws a seed for its dropout, not a value for the batch
         self._backup, self.runner = backup, runner
-        self._ids, self._calls_at = count(), Counter[tuple[Site, str]]()
-        self._known = WeakIdKeyDictionary()  # for each tensor: its id, and how many writes its storage had had
-        self._writes: WeakKeyDictionary[UntypedStorage, list[Ref]] = WeakKeyDictionary()
+        self._calls_at = Counter[tuple[Site, str]]()
+        self._exposed = ExposedMemory()
         self._from_batch: set[int] = set()
         self._running: list[ModuleCall] = []
 
-    def add_input(self, tensor: Tensor) -> Ref:
-        self._from_batch.add((ref := self._define(tensor, is_new=True)).id)
+    def add_input(self, tensor: Tensor, source: object) -> Ref:
+        self._from_batch.add((ref := self.tensors.define(tensor, is_new=True)).id)
+        self.tensors.sources[ref.id] = source
         return ref
 
     def depends_on_batch(self, tensor: Tensor) -> bool:
         return self.ref_of(tensor).id in self._from_batch
 
-    def has_written(self, tensor: Tensor) -> bool:
-        return bool(self._writes_to(tensor))
-
     def ref_of(self, tensor: Tensor) -> Ref:
-        """If the tensor's memory was written through another view since, that is recorded as an operator."""
+        """A write to the tensor's memory since, through another view or outside torch, is recorded as an operator."""
         if type(tensor).__module__.startswith("torch.distributed"):
             tensor = next(dense_parts(tensor), tensor)
-        if tensor not in self._known:
-            self._define(tensor, is_new=False)
-        identity, writes_seen = self._known[tensor]
-        ref = Ref.of(tensor, identity)
-        if not (writes := self._writes_to(tensor)[writes_seen:]):
-            return ref
-        return self._add("written through a view", {"self": ref, "views": writes}, [tensor])[0]
+        ref, writes = self.tensors.look_up(tensor)
+        if changed := self._exposed.take_changed([tensor]):
+            (ref,) = self._add(operators.WRITTEN_OUTSIDE, {"self": ref}, [tensor])
+            self.tensors.add_write(changed[0], ref)
+            return self.tensors.define(tensor, ref.id)
+        return self._add("written through a view", {"self": ref, "views": writes}, [tensor])[0] if writes else ref
 
     def seeded(self, one: Trace, other: Trace) -> list[int]:
         """The positions of the random operators that draw the same in those two, which began in different states.
@@ -159,10 +101,6 @@ class Trace:
         keys = {op.key for op in other.ops if op.key in states and op.random_state == states[op.key]}
         return [position for position, op in enumerate(self.ops) if op.key in keys]
 
-    def parameter_ids(self) -> dict[int, object]:
-        """For the id of each parameter's ref, the parameter's own, which is the same in every trace."""
-        return {known[0]: id(tensor) for tensor, known in self._known.items() if isinstance(tensor, nn.Parameter)}
-
     def refs_in(self, node: Any) -> dict[Path, Any]:
         return {path: self.ref_of(leaf) if isinstance(leaf, Tensor) else leaf for path, leaf in leaves(node)}
 
@@ -172,7 +110,7 @@ class Trace:
 
         def enter(module: nn.Module, args: Any, kwargs: Any) -> None:
             inputs = self._described((args, kwargs))
-            running.append(ModuleCall(module, current_site(), len(self.ops), inputs))
+            running.append(ModuleCall(module, current_site(), len(self.ops), inputs, next(reversed(running), None)))
             self.calls.append(running[-1])
             with without_torch_function():
                 input_nodes[id(running[-1])] = [each.grad_fn for each in tensors_in((args, kwargs))]
@@ -207,6 +145,10 @@ class Trace:
         self._add("export", {"self": self.ref_of(tensor)}, [])
         self.ops[-1].result = result
 
+    def note_shared_memory(self, tensor: Tensor) -> None:
+        self.ref_of(tensor)  # an earlier write must be recorded before the checksum is taken again
+        self._exposed.add([] if self.tensors.outlives_run(tensor) else storages_of([tensor]))
+
     def note_hook(self, tensor: Tensor) -> None:
         self.hooked[self.ref_of(tensor).id] = len(self.ops)
         for call in self._running:
@@ -218,7 +160,10 @@ class Trace:
 
     def allows_assignment(self, tensor: Tensor, data: Tensor) -> bool:
         """For `tensor.data = data`. If the tensor outlives the run, that is noted as a write, and not carried out."""
-        if is_wrappers_own() or not self._outlives(tensor):
+        if is_wrappers_own():
+            return True
+        if not self.tensors.outlives_run(tensor):
+            self.tensors.assign_data(tensor, data)
             return True
         is_write = is_other_data(tensor, data)
         if is_write:
@@ -230,11 +175,8 @@ class Trace:
         """A step that clears or reads `.grad` would find the earlier micro-batches' gradients there."""
         callers = (frame.f_code.co_name for frame, _ in traceback.walk_stack(inspect.currentframe()))
         is_users = not is_wrappers_own() and "_apply" not in callers  # `Module.to` only passes them on
-        if is_users and self._outlives(tensor):
+        if is_users and self.tensors.outlives_run(tensor):
             self.gradient_use = current_site()
-
-    def _outlives(self, tensor: Tensor) -> bool:
-        return not all(map(self._writes.__contains__, storages_of([tensor])))
 
     def _run(self, operator: Any, args: Any, kwargs: dict[str, Any]) -> Any:
         name = name_of_operator(operator)
@@ -246,7 +188,7 @@ class Trace:
         written = tensors_among(list(written_arguments(operator, args, kwargs)))
         if operators.is_batch_norm(name) and not given.get("training", name == "_batch_norm_with_update"):
             written = []
-        outliving = list(filter(self._outlives, written))
+        outliving = list(filter(self.tensors.outlives_run, written))
         if outliving and not is_wrappers_own():
             self._backup.add(outliving)
             self.state_writes += [] if current_site().is_harmless else [len(self.ops)]
@@ -261,15 +203,14 @@ class Trace:
         draws = is_random(operator, given)
         random_state = random_state_for(given) if draws else None
         result = self.runner.run(operator, args, kwargs)
+        self._exposed.take_changed(written)
         outputs = tensors_among(result)
         # Tensor-parallel ranks hold the same rows, so adding up their parts leaves each row on its own.
         if name in operators.WAITS or (name == "_c10d_functional::all_reduce" and is_dtensors_own()):
-            self._define(
-                next(dense_parts(outputs[0]), outputs[0]), is_new=False, identity=arguments[next(iter(given))].id
-            )
+            self.tensors.define(next(dense_parts(outputs[0]), outputs[0]), arguments[next(iter(given))].id)
             return result
         if name in operators.COPIES and _keeps_values(args[0].dtype, outputs[0].dtype):
-            self._define(outputs[0], is_new=name not in ("detach", "alias"), identity=arguments["self"].id)
+            self.tensors.define(outputs[0], arguments["self"].id, is_new=name not in ("detach", "alias"))
             return result
         outputs += [each for each in written if not any(each is output for output in outputs)]
         refs = self._add("view" if name in operators.RESHAPES and "squeeze" not in name else name, arguments, outputs)
@@ -284,34 +225,25 @@ class Trace:
         for tensor, ref in zip(outputs, refs, strict=True):
             for storage in storages_of([tensor]):
                 if storage not in inputs:
-                    self._writes.setdefault(storage, [])
-                elif storage in self._writes and any(tensor is each for each in written):
-                    self._writes[storage].append(ref)
-            self._define(tensor, is_new=False, identity=ref.id)
+                    self.tensors.add_storage(storage, tensor, ref)
+                elif any(tensor is each for each in written):
+                    self.tensors.add_write(storage, ref)
+            self.tensors.define(tensor, ref.id)
         if name == "lift_fresh":
             self._keep_contents(outputs[0], MOST_CONSTANTS)
-            op.norm = _l1_norm(outputs[0]) if type(outputs[0]) is Tensor else None
+            op.fingerprint = Fingerprint.of(outputs[0]) if type(outputs[0]) is Tensor else None
+            self._exposed.add(each for each in storages_of(outputs) if not each.resizable())  # as by `from_numpy`
         return result
 
     def _add(self, name: str, arguments: dict[str, Any], outputs: list[Tensor]) -> list[Ref]:
         site = current_site()
         self._calls_at[site, name] += 1
-        refs = [self._define(tensor, is_new=False) for tensor in outputs]
+        refs = [self.tensors.define(tensor) for tensor in outputs]
         self.ops.append(op := Op(name, (site, name, self._calls_at[site, name]), arguments, refs))
         op.is_compiled, op.is_wrappers_own = is_in_compiled_code(), is_wrappers_own()
         if any(ref.id in self._from_batch for _, ref in op.inputs()) and name not in operators.FACTORIES:
             self._from_batch.update(ref.id for ref in refs)
         return refs
-
-    def _define(self, tensor: Tensor, *, is_new: bool, identity: int | None = None) -> Ref:
-        for storage in storages_of([tensor]) if is_new else ():
-            self._writes.setdefault(storage, [])
-        identity = next(self._ids) if identity is None else identity
-        self._known[tensor] = identity, len(self._writes_to(tensor))
-        return Ref.of(tensor, identity)
-
-    def _writes_to(self, tensor: Tensor) -> list[Ref]:
-        return [ref for storage in storages_of([tensor]) for ref in self._writes.get(storage, ())]
 
     def _refs(self, value: Any) -> Any:
         if isinstance(value, list | tuple):
@@ -322,12 +254,6 @@ class Trace:
         if tensor.numel() <= most_elements and type(tensor) is Tensor:
             with torch.no_grad():
                 self.contents[self.ref_of(tensor).id] = tensor.to("cpu", copy=True)
-
-
-def _l1_norm(tensor: Tensor) -> float:
-    """In double precision, and a part at a time so that it takes little memory."""
-    dtype = torch.promote_types(tensor.dtype, torch.float64)
-    return sum(part.to("cpu", dtype).abs().sum().item() for part in tensor.detach().flatten().split(2**14))
 
 
 def _keeps_values(dtype: torch.dtype, new_dtype: torch.dtype) -> bool:
@@ -348,8 +274,13 @@ class _MethodMode(TorchFunctionMode):
             self._trace.note_gradient_use(args[0])
         if func in (Tensor.__getitem__, Tensor.__setitem__):
             args = args[0], never_skipped(args[1]), *args[2:]
+        if func in _SHARES_MEMORY:
+            self._trace.note_shared_memory(args[0])
         ops, start = self._trace.ops, len(self._trace.ops)
         result = func(*args, **(kwargs or {}))
+        if len(ops) > start:
+            plain = (each for each in (*args, *(kwargs or {}).values()) if isinstance(each, int | float | str))
+            ops[start].function = [getattr(func, "__name__", None), *plain]
         if func is Tensor.__format__:
             for op in ops[start:]:
                 op.is_for_show = True

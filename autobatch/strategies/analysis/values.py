@@ -6,8 +6,8 @@ import enum
 from dataclasses import dataclass
 from typing import NamedTuple
 
-from autobatch.strategies.analysis.rows import Owners
-from autobatch.strategies.analysis.trace import Key, Op
+from autobatch.strategies.analysis.records import Key, Op
+from autobatch.strategies.analysis.rows import Owners, in_blocks
 
 
 class Kind(enum.Enum):
@@ -23,11 +23,21 @@ class Kind(enum.Enum):
     MIXED = enum.auto()  # in any other way, or in a way that is not known
 
 
+class Evidence(enum.Enum):
+    """What a reason rests on, which says how it weighs against an analysis of other rows."""
+
+    OPERATORS = enum.auto()
+    NO_RESULT = enum.auto()  # the rows that were tried raised an error, or did not fit
+    SLIGHT_DIFFERENCE = enum.auto()  # between rows together and apart, which rounding makes now and then
+    LARGE_DIFFERENCE = enum.auto()
+
+
 class Reason(NamedTuple):
     """Why a split may change the result. Unless `is_certain`, the analysis only could not tell."""
 
     text: str
     is_certain: bool = True
+    evidence: Evidence = Evidence.OPERATORS
 
 
 class Reading(NamedTuple):
@@ -64,6 +74,12 @@ class Value:
     is_same_in_parts: bool = False  # if all micro-batches give one value, the whole batch gives it too
     count: Denominator | None = None
     reason: Reason | None = None
+
+    def can_concatenate(self, shape: tuple[int, ...], rows: int) -> bool:
+        """Whether it holds the rows in their order, and depends on neither their places nor their number."""
+        if self.kind is not Kind.ROWS or self.is_positional or self.denominators:
+            return False
+        return self.owners in (None, in_blocks(shape[self.axis], rows))
 
 
 SHARED = Value(Kind.SHARED)

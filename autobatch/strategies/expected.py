@@ -1,0 +1,73 @@
+"""What the analysis saw a pass run, in the terms in which real micro-batches and chunks are compared with it."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable, Iterator, Mapping
+from dataclasses import dataclass
+from typing import Any
+
+from torch import Tensor, nn
+
+from autobatch.strategies.analysis import operators
+from autobatch.strategies.analysis.records import Key, Op, Ref
+from autobatch.strategies.analysis.sites import Site
+
+# Whether these run at all depends on strides and on the number of rows, and they compute nothing.
+MOVES = operators.COPIES | operators.RESHAPES | operators.PERMUTATIONS | operators.UNINITIALIZED
+MOVES |= {"slice", "select", "expand", "cat", "unbind", "as_strided", "set", "export", "written through a view"}
+MOVES |= operators.WAITS | {"_c10d_functional::all_reduce", operators.WRITTEN_OUTSIDE}
+# A line of code, with the mode of its operator. None is the line that called a module, whichever that was.
+Place = tuple[Site | None, object]
+# An operator's line, its name, and which of its arguments are tensors.
+Form = tuple[Site, str, tuple[str, ...]]
+
+
+@dataclass(frozen=True)
+class Expected:
+    """What the analysis saw: the places that ran, those that ran only the first time, and numbers that vary."""
+
+    places: frozenset[Place]
+    first_time_only: frozenset[Place]
+    varying: frozenset[Key]
+    axes: Mapping[tuple[Site, str], set[object]]  # those along which each line's operators worked
+    skips_compiled_code: bool = False
+    is_blind_to_values: bool = False  # no value of the batch reached Python, not even as a shape
+    without_denominators: tuple[nn.Module, ...] = ()
+    # Where a flag or a whole number reaches Python, which could use it unseen to pick a tensor, an index or a size.
+    choices: frozenset[Key] = frozenset()
+    unused: frozenset[Key] = frozenset()  # the operators that join rows, and whose results went nowhere
+    # The operators that reduce the rows or work on such a result. Others may change with the size, as kernels do.
+    reductions: frozenset[Form] = frozenset()
+
+
+def places_of(ops: Iterable[Op], *, skips_compiled_code: bool = False, caller: Site | None = None) -> frozenset[Place]:
+    return frozenset(
+        (None if op.key[0] == caller else op.key[0], operators.mode_of(op.name, op.arguments))
+        for op in _watched(ops, skips_compiled_code)
+    )
+
+
+def forms_of(ops: Iterable[Op], *, skips_compiled_code: bool) -> frozenset[Form]:
+    return frozenset(form_of(op.key, op.arguments) for op in _watched(ops, skips_compiled_code))
+
+
+def _watched(ops: Iterable[Op], skips_compiled_code: bool) -> Iterator[Op]:
+    counted = (op for op in ops if op.name not in MOVES and not (op.key[0].is_harmless or op.is_wrappers_own))
+    return (op for op in counted if not (skips_compiled_code and op.is_compiled))
+
+
+def form_of(key: Key, arguments: Mapping[str, Any]) -> Form:
+    tensors = (name for name, each in arguments.items() if isinstance(each, Tensor | Ref) and name != "out")
+    return *key[:2], tuple(tensors)
+
+
+def axes_of(ops: Iterable[Op]) -> dict[tuple[Site, str], set[object]]:
+    axes: dict[tuple[Site, str], set[object]] = {}
+    for op in ops:
+        axes.setdefault(op.key[:2], set()).add(axes_in(op.arguments))
+    return axes
+
+
+def axes_in(arguments: Mapping[str, Any]) -> object:
+    axes = arguments.get("dim", arguments.get("dims"))
+    return tuple(axes) if isinstance(axes, list) else axes

@@ -5,6 +5,7 @@ tests/rigs/with-referee python -m benchmarks.splitting
 
 import gc
 import logging
+import statistics
 import time
 
 import torch
@@ -15,12 +16,19 @@ from benchmarks.tables import hardware, print_table
 from tests.rigs import referee
 from tests.workloads import SMALL, MiB, largest_passing, survives
 
-TIMES_TOO_LARGE, STEPS = 20, 24
+TIMES_TOO_LARGE, STEPS = 20, 80
 WORKLOADS = {
     "MLP": (SMALL["heavy-mlp"][0], 12),
     "transformer": (SMALL["transformer"][0], 16),
     "GPT-2": (finders.gpt2, 24),
 }
+
+
+def ratio_of_totals(times, others):
+    """With its 95% interval. A median would leave out the few steps that try a larger size."""
+    ratio = sum(times) / sum(others)
+    spread = statistics.stdev(each - ratio * other for each, other in zip(times, others, strict=True))
+    return f"{ratio:.3f} ± {1.96 * spread * len(times) ** 0.5 / sum(others):.3f}"
 
 
 def measure(name, build, mebibytes):
@@ -46,22 +54,24 @@ def measure(name, build, mebibytes):
         true = largest_passing(fits, 10_000)
     optimizer.zero_grad()
     batch, micro_batches = rows(TIMES_TOO_LARGE * true), [rows(true)] * TIMES_TOO_LARGE
-    step, seconds = autobatch.train_step(work.model, optimizer)(work.loss), [0.0, 0.0]
+    step, plain, guarded = autobatch.train_step(work.model, optimizer)(work.loss), [], []
+    turns = [(plain, lambda: by_hand(micro_batches)), (guarded, lambda: step(batch))]
     gc.collect()
     with referee.capacity(referee.live() + mebibytes * MiB):
         step(batch)
         errors = step.stats.recoveries
         for _ in range(STEPS):
-            for index, run in enumerate((lambda: by_hand(micro_batches), lambda: step(batch))):
+            turns.reverse()
+            for seconds, run in turns:
                 began = time.perf_counter()
                 run()
-                seconds[index] += time.perf_counter() - began
+                seconds.append(time.perf_counter() - began)
     return {
         "model (rows that fit)": f"{name} ({true})",
         "errors in the first step": errors,
         f"in {STEPS} more": step.stats.recoveries - errors,
         "micro-batch / what fits": round(step.micro_batch_size / true, 2),
-        "time / accumulation by hand": round(seconds[1] / seconds[0], 2),
+        "time / accumulation by hand": ratio_of_totals(guarded, plain),
     }
 
 

@@ -7,13 +7,14 @@ from collections import Counter, OrderedDict, defaultdict, deque
 from collections.abc import Iterable, Iterator
 from typing import Any
 
-from torch import Tensor
+from torch import Tensor, nn
 from torch.nn.parameter import is_lazy
 
 from autobatch.memory.storages import PLAIN_TENSORS, dense_parts, is_leaf
 from autobatch.state.arrays import is_ndarray
 from autobatch.state.detaching import detached_copies, has_graph
 from autobatch.state.reachable import MOST_ITEMS, objects_near
+from autobatch.state.wrapper_attributes import attributes_of
 
 CONTAINERS = frozenset({dict, OrderedDict, defaultdict, Counter, list, deque, set})
 _SCALARS = frozenset({int, float, bool, str, type(None)})
@@ -43,7 +44,11 @@ class SavedAttributes:
 
     def add_object(self, owner: object) -> None:
         self.add_attribute(owner, "__class__")  # a lazy module changes its class
-        self.add([vars(owner)] if hasattr(owner, "__dict__") else [])
+        if isinstance(owner, nn.Module):
+            self.add_tables([table := attributes_of(owner)])
+            self.add(table.values())
+        elif hasattr(owner, "__dict__"):
+            self.add([vars(owner)])
         for name in getattr(type(owner), "__slots__", ()):
             if not name.startswith("__") and hasattr(owner, name):
                 self.add_attribute(owner, name)

@@ -17,6 +17,7 @@ from autobatch.memory.storages import is_leaf
 from autobatch.state.optimizers import parameters_of
 from autobatch.state.reachable import objects_near
 from autobatch.state.rng import RandomGenerators, is_generator
+from autobatch.state.wrapper_attributes import attributes_of
 from autobatch.torch_internals import BatchNorm, own_buffers_of, own_parameters_of, submodules_of
 
 _TORCHS_OWN_ATTRIBUTES = frozenset(vars(nn.Module()))
@@ -40,13 +41,11 @@ class Inventory:
         loose = (thing for thing in things if isinstance(thing, Tensor) and id(thing) not in known)
         self._leaves = [tensor for tensor in loose if tensor.requires_grad and is_leaf(tensor)]
         self.buffer_tables = list(map(own_buffers_of, self.modules))
-        # A reset replaces a wrapper's attributes, and that must not be undone.
         self.own_modules = [module for module in self.modules if not is_wrapper_module(module)]
-        self.attribute_tables = list(map(vars, self.own_modules))
-        self.own_submodule_tables = list(filter(None, map(submodules_of, self.own_modules)))
+        self.attribute_tables = list(map(attributes_of, self.modules))
+        self.submodule_tables = list(filter(None, map(submodules_of, self.modules)))
         self.lazy_modules = [module for module in self.modules if isinstance(module, nn.modules.lazy.LazyModuleMixin)]
-        self.slots = [(vars(module), name) for module in self.own_modules for name in own_attributes_of(module)]
-        self._submodule_tables = list(filter(None, map(submodules_of, self.modules)))
+        self.slots = [(vars(module), name) for module in self.modules for name in own_attributes_of(module)]
         self._structure = self._structure_now()
         self.generators = RandomGenerators({model.device, *(each.device for each in self.parameters())}, things)
 
@@ -55,7 +54,7 @@ class Inventory:
         return self._structure != self._structure_now()
 
     def _structure_now(self) -> object:
-        submodules = [list(table.values()) for table in self._submodule_tables]
+        submodules = [list(table.values()) for table in self.submodule_tables]
         return submodules, sum(map(len, self.attribute_tables)), [type(module) for module in self.lazy_modules]
 
     def parameters(self) -> list[Tensor]:
@@ -86,9 +85,8 @@ class Inventory:
 def own_attributes_of(module: nn.Module) -> dict[str, Any]:
     """The attributes that hold a tensor or a container, or may come to."""
     skipped = _TORCHS_OWN_ATTRIBUTES.union(getattr(module, "__constants__", ()))
-    return {
-        name: value for name, value in vars(module).items() if name not in skipped and not isinstance(value, bool | str)
-    }
+    entries = attributes_of(module).items()
+    return {name: value for name, value in entries if name not in skipped and not isinstance(value, bool | str)}
 
 
 @lru_cache(maxsize=1024)

@@ -9,7 +9,6 @@ from weakref import ref
 from torch import Tensor, nn
 from torch.nn.parameter import is_lazy
 
-from autobatch.distributed.model import is_wrapper_module
 from autobatch.memory.storages import is_leaf, storages_of
 from autobatch.state.arrays import SavedArrays, has_own_memory
 from autobatch.state.attributes import SavedAttributes
@@ -18,6 +17,7 @@ from autobatch.state.inventory import own_attributes_of
 from autobatch.state.requires_grad import SavedRequiresGrad
 from autobatch.state.saved import SMALL_ELEMENTS
 from autobatch.state.variables import Variables
+from autobatch.state.wrapper_attributes import attributes_of
 from autobatch.torch_internals import base_of, own_buffers_of, own_parameters_of, submodules_of, version_of
 
 _TOTAL_ELEMENTS = 1024  # a larger tensor with a graph is an activation, which is too dear to copy for each block
@@ -38,11 +38,13 @@ class ModuleState:
         *,
         with_weights: bool = False,
     ) -> None:
-        self._modules = [module for module in modules if not is_wrapper_module(module)]
+        self._modules = list(modules)
         self._changing, self._variables = changing, [each for each in others if isinstance(each, Variables)]
         self.attributes = attributes = SavedAttributes(is_deep=False)
         for module in self._modules:
-            attributes.add_tables([vars(module), own_buffers_of(module), *filter(None, [submodules_of(module)])])
+            attributes.add_tables(
+                [attributes_of(module), own_buffers_of(module), *filter(None, [submodules_of(module)])]
+            )
             attributes.add_tables([own_parameters_of(module)] if with_weights else [])
             attributes.add([*own_attributes_of(module).values(), *own_buffers_of(module).values()])
         attributes.add_tables(self._variables)

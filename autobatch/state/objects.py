@@ -137,7 +137,7 @@ def _reachable(
         for optimizer in inventory.optimizers
         for each in (optimizer.state, optimizer.param_groups, *optimizer.param_groups, *optimizer.state.values())
     }
-    level = [_Node(module, belongs_to_model=True, is_in_module=True) for module in inventory.own_modules]
+    level = [_Node(module, belongs_to_model=True, is_in_module=True) for module in inventory.modules]
     level += [_Node(batch, is_in_batch=True), *(_Node(root) for root in roots or () if _is_followed(root))]
     nodes: dict[int, _Node] = {}
     for _ in range(_DEPTH + 1):

@@ -87,7 +87,7 @@ class SavedState:
     def _save_lightly(self, changing: Collection[int]) -> tuple[list[Tensor], list[Tensor]]:
         """Returns the tensors to copy now, and those to copy on a write."""
         inventory, attributes = self.inventory, self._attributes
-        attributes.add_tables(inventory.attribute_tables + inventory.buffer_tables + inventory.own_submodule_tables)
+        attributes.add_tables(inventory.attribute_tables + inventory.buffer_tables + inventory.submodule_tables)
         attributes.add([table.get(name) for table, name in inventory.slots])
         attributes.add(self.objects.tensors if self.objects else ())
         attributes.add(chain.from_iterable([table.values() for table in filter(None, inventory.buffer_tables)]))
@@ -128,9 +128,8 @@ class SavedState:
         for owner in (*inventory.optimizers, *inventory.schedulers, *inventory.scalers, *self._helpers()):
             attributes.add_object(owner)
         updated = set(map(id, attributes.tensors)) - set(map(id, parameters_of(inventory.optimizers)))
-        for module in inventory.own_modules:
-            attributes.add_object(module)
         for module in inventory.modules:
+            attributes.add_object(module)
             attributes.add_attribute(module, "training")
             attributes.add(module.buffers(recurse=False))
         self._parameters += parameters_of(inventory.optimizers)
@@ -219,7 +218,7 @@ class SavedState:
     def restore(self, *, with_gradients: bool = False, all_variables: bool = False) -> None:
         """Put everything back, on a model that was just reset. Can be repeated."""
         clear_gradients(self.parameters())
-        had_hooks = remove_module_hooks_since(self._next_hook_id, self.inventory.own_modules)
+        had_hooks = remove_module_hooks_since(self._next_hook_id, self.inventory.modules)
         retire_tensor_hooks_since(self._next_hook_id, filter(is_leaf, self._parameters))
         for attributes in (*self._adopted.values(), self._attributes):  # the older record has the last word
             attributes.restore()

@@ -54,7 +54,7 @@ def accumulate(
     counted = count_first(step, micro_batches, analysis.loss, state) if counts_first else None
     shares = Shares(step, micro_batches, analysis.loss, state, counted, is_checked=is_checked)
     repeats, frozen = _Repeats(analysis, state), FrozenWeights(state.parameters() if is_checked else ())
-    unchanged = (SameNumbers(state.inventory.own_modules), SameResults(state)) if is_checked else ()
+    unchanged = (SameNumbers(state.inventory.modules), SameResults(state)) if is_checked else ()
     for index, batch in enumerate(micro_batches):
         shares.totals.before_micro_batch(index)
         earlier = repeats.earlier_like(batch, index)

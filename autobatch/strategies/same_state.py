@@ -12,6 +12,7 @@ from autobatch.state.inventory import is_metric
 from autobatch.state.requires_grad import SavedRequiresGrad
 from autobatch.state.saved import SavedState
 from autobatch.state.variables import SavedVariables
+from autobatch.state.wrapper_attributes import attributes_of
 from autobatch.step.autograd import leaves_behind
 from autobatch.strategies.errors import NotExact, StaleAnalysis
 
@@ -38,7 +39,7 @@ class SameNumbers:
     """A step may move a number on in only some batches, as a schedule does, and the analysis may have seen none."""
 
     def __init__(self, modules: Iterable[nn.Module]) -> None:
-        self._tables = [vars(each) for each in modules if not is_metric(type(each))]  # type: ignore[arg-type]
+        self._tables = [attributes_of(each) for each in modules if not is_metric(type(each))]  # type: ignore[arg-type]
         self._numbers: list[list[float]] = []
 
     def check(self) -> None:

@@ -99,7 +99,7 @@ class Runner:
         step, state = self._step, self._state
         run = Run(Trace(state.copy_on_write.backup, SafeRunner(is_fake=is_fake, like=like.runner if like else None)))
         with_weights = not state.inventory.has_fsdp
-        before = {each: ModuleState([each], (), with_weights=with_weights) for each in state.inventory.own_modules}
+        before = {each: ModuleState([each], (), with_weights=with_weights) for each in state.inventory.modules}
         positions = state.inventory.generators.positions_outside_torch()
         try:
             if draws_first:

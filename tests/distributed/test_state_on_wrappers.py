@@ -1,0 +1,141 @@
+"""What a user keeps on a DDP or FSDP wrapper, rather than on the module inside it, changes once for each batch."""
+
+from types import SimpleNamespace
+
+import pytest
+import torch
+import torch.distributed as dist
+from torch.utils.data import DataLoader
+
+import autobatch
+from tests.checks import assert_within_rounding, weights
+from tests.distributed.test_guard import everyones, on_rank
+from tests.distributed.wrapping import WRAPPERS, batch_for, build
+
+
+def a_float(model, target):
+    target.gain = 1.0
+
+    def loss(batch):
+        target.gain *= 0.5
+        return model(batch).square().mean() * target.gain
+
+    return loss
+
+
+def a_private_counter(model, target):
+    def loss(batch):
+        target._calls = getattr(target, "_calls", 0) + 1
+        return model(batch).square().mean() / target._calls
+
+    return loss
+
+
+def a_list(model, target):
+    target.gains = [1.0]
+
+    def loss(batch):
+        target.gains.append(target.gains[-1] / 2)
+        return model(batch).square().mean() * target.gains[-1]
+
+    return loss
+
+
+def a_tensor(model, target):
+    target.gain = torch.ones(())
+    return lambda batch: target.gain.mul_(0.5).clone() * model(batch).square().mean()
+
+
+def a_buffer(model, target):
+    target.register_buffer("gain", torch.ones(()))
+
+    def loss(batch):
+        target.gain = target.gain / 2
+        return model(batch).square().mean() * target.gain
+
+    return loss
+
+
+def an_object(model, target):
+    target.schedule = SimpleNamespace(gain=1.0)
+
+    def loss(batch):
+        target.schedule.gain *= 0.5
+        return model(batch).square().mean() * target.schedule.gain
+
+    return loss
+
+
+def a_hooks_object(model, target):
+    schedule = SimpleNamespace(gain=1.0)
+
+    def scale(_, args):
+        schedule.gain *= 0.5
+        return args[0] * schedule.gain
+
+    target.register_forward_pre_hook(scale)
+    return lambda batch: model(batch).square().mean()
+
+
+def a_hooks_variable(model, target):
+    gain = 1.0
+
+    def scale(_, args):
+        nonlocal gain
+        gain *= 0.5
+        return args[0] * gain
+
+    target.register_forward_pre_hook(scale)
+    return lambda batch: model(batch).square().mean()
+
+
+def a_hook_of_the_steps(model, target):
+    def loss(batch):
+        handle = target.register_forward_pre_hook(lambda _, args: args[0] * 0.5)
+        output = model(batch)
+        handle.remove()
+        return output.square().mean()
+
+    return loss
+
+
+HELD = ["a_float", "a_private_counter", "a_list", "a_tensor", "a_buffer", "an_object", "a_hook_of_the_steps"]
+NAMED = ["a_hooks_object", "a_hooks_variable"]  # a search leaves these alone, on any module
+PLACES = [*WRAPPERS, "fsdp1 unit"]
+
+
+def prepared(place, state):
+    model, net, optimizer = build(place.split()[0])
+    return model, net, optimizer, globals()[state](model, net.units[0] if "unit" in place else model)
+
+
+def trained_plainly(model, _, optimizer, loss):
+    for index in range(3):
+        loss(batch_for(index, 12)).backward()
+        optimizer.step()
+        optimizer.zero_grad()
+    return weights(model)
+
+
+@pytest.mark.ranks(2)
+@pytest.mark.parametrize("place", PLACES)
+@pytest.mark.parametrize("state", HELD + NAMED)
+def test_a_step_that_is_short_of_memory(place, state):
+    model, net, optimizer, loss = prepared(place, state)
+    step = autobatch.train_step(model, optimizer, exact=True)(loss)
+    with on_rank(0, net.units[1].up, above=4) as fault:
+        for index in range(3):
+            step(batch_for(index, 12))
+    assert everyones(bool(fault.fired)) == [True, False]
+    assert_within_rounding(weights(model), trained_plainly(*prepared(place, state)))
+
+
+@pytest.mark.ranks(2)
+@pytest.mark.parametrize("place", PLACES)
+@pytest.mark.parametrize("state", HELD)
+def test_a_search(place, state):
+    model, net, optimizer, loss = parts = prepared(place, state)
+    with on_rank(0, net.units[1].up, above=4) as fault:
+        autobatch.find_batch_size(model, DataLoader(batch_for(0, 8)), step=loss, optimizer=optimizer)
+    assert bool(fault.fired) == (dist.get_rank() == 0)
+    assert_within_rounding(trained_plainly(*parts), trained_plainly(*prepared(place, state)))

@@ -96,9 +96,12 @@ class Guard:
                 if progress.is_unfit and (self._settings.on_unfit == "raise" or self._ranks.joinable):
                     raise messages.nothing_fits(progress, str(self._memory.device), is_exact=self._settings.exact)
                 is_tight = progress.is_retry or self._policy.is_limited
-                state = self._saver.save(batch, is_retry=progress.is_retry, is_memory_tight=is_tight)
+                is_split = order.micro_batches > 1 and order.plan.is_exact and not planner.is_users_word
+                is_in_parts = is_split or bool(order.plan.chunk_size)
+                state = self._saver.save(
+                    batch, is_retry=progress.is_retry, is_memory_tight=is_tight, is_in_parts=is_in_parts
+                )
                 with closing(state), compilation:
-                    is_split = order.micro_batches > 1 and order.plan.is_exact and not planner.is_users_word
                     updates = WatchedUpdates(step, state, part, is_split=is_split)
                     work = partial(self._attempt, progress, part, order, state, updates, compilation)
                     outcome = run_attempt(work, state, step.coordinator, partial(self._is_recoverable, progress, order))

@@ -62,8 +62,16 @@ class StateSaver:
         ]
 
     def save(
-        self, batch: Batch, *, on_device: bool = True, is_retry: bool = False, is_memory_tight: bool = False
+        self,
+        batch: Batch,
+        *,
+        on_device: bool = True,
+        is_retry: bool = False,
+        is_memory_tight: bool = False,
+        is_in_parts: bool = False,
     ) -> SavedState:
+        """If the batch `is_in_parts`, each would repeat a change to an object, so all objects are saved to see one."""
+
         def save(on_device: bool) -> SavedState:
             return SavedState(
                 self.inventory(),
@@ -80,7 +88,7 @@ class StateSaver:
         step, nearby, self._nearby = self._step, self._nearby or objects_near(self._roots(batch), is_shallow=True), []
         # A counter may decide whether a collective is issued, so it must stay the same on all ranks.
         has_peers = step.coordinator.world_size > 1
-        objects = self._save_objects(batch, nearby, is_complete=is_retry or not on_device)
+        objects = self._save_objects(batch, nearby, is_complete=is_retry or is_in_parts or not on_device)
         schedules, others = self.inventory().schedules(), self._leaves_behind_inputs(batch)
         others += [thing for thing in nearby if isinstance(thing, Tensor) and is_leaf(thing)]
         try:

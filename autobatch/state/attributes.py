@@ -106,6 +106,7 @@ class SavedAttributes:
             if isinstance(saved, dict):
                 pairs = ((key, saved.get(key), value) for key, value in container.items())
                 yield from ((key, old, new) for key, old, new in pairs if old is not new)
+                yield from ((key, old, None) for key, old in saved.items() if key not in container)
             elif _differ(container, saved):
                 yield None, _contents(saved), _contents(container)
         yield from ((None, [], [None]) for container, length in self._lengths if len(container) != length)

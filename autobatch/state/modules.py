@@ -23,6 +23,16 @@ from autobatch.torch_internals import base_of, own_buffers_of, own_parameters_of
 _TOTAL_ELEMENTS = 1024  # a larger tensor with a graph is an activation, which is too dear to copy for each block
 
 
+def save_attributes(modules: Iterable[nn.Module], *, with_weights: bool = False) -> SavedAttributes:
+    """Which values the modules hold, but not the contents of their tensors."""
+    attributes = SavedAttributes(is_deep=False)
+    for module in modules:
+        attributes.add_tables([attributes_of(module), own_buffers_of(module), *filter(None, [submodules_of(module)])])
+        attributes.add_tables([own_parameters_of(module)] if with_weights else [])
+        attributes.add([*own_attributes_of(module).values(), *own_buffers_of(module).values()])
+    return attributes
+
+
 class ModuleState:
     """Attributes and buffers, with the contents of the tensors that are small or whose ids are in `changing`.
 
@@ -40,13 +50,7 @@ class ModuleState:
     ) -> None:
         self._modules = list(modules)
         self._changing, self._variables = changing, [each for each in others if isinstance(each, Variables)]
-        self.attributes = attributes = SavedAttributes(is_deep=False)
-        for module in self._modules:
-            attributes.add_tables(
-                [attributes_of(module), own_buffers_of(module), *filter(None, [submodules_of(module)])]
-            )
-            attributes.add_tables([own_parameters_of(module)] if with_weights else [])
-            attributes.add([*own_attributes_of(module).values(), *own_buffers_of(module).values()])
+        self.attributes = attributes = save_attributes(self._modules, with_weights=with_weights)
         attributes.add_tables(self._variables)
         attributes.add(others)
         attributes.add(getattr(other, "__dict__", None) for other in others if not isinstance(other, Tensor))

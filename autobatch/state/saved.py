@@ -187,6 +187,10 @@ class SavedState:
         names = [name for name, is_result in self.variables.changes() if is_result]
         return names + (self.objects.changes() if self.objects else [])
 
+    def holders_of_results(self) -> list[object]:
+        """The containers, functions, objects and arrays in which those have changed."""
+        return [*self.variables.holders_of_results(), *(self.objects.changed() if self.objects else ())]
+
     def generation_to_collect(self) -> int:
         """A full garbage collection is slow, and needless while all that was made since the save is still young."""
         if self._collections != _collections_of_older_objects():

@@ -15,18 +15,24 @@ from torch import Tensor, nn
 
 from autobatch.data.micro_batches import Batch
 from autobatch.data.structure import Path, leaves, map_with_paths, once_for_each_array, tensor_like
+from autobatch.state.named import named_by
+from autobatch.state.saved import SavedState
 from autobatch.strategies.analysis.chunkable import Chunking, Signature, signature_of
 from autobatch.strategies.analysis.sites import current_site
 from autobatch.strategies.errors import NotExact
 from autobatch.strategies.forwards import replaced_forward
 from autobatch.strategies.observer import Observer
 from autobatch.strategies.recompute import Recompute
-from autobatch.strategies.same_state import FrozenWeights, SameNumbers
+from autobatch.strategies.same_state import FrozenWeights, SameNumbers, SameResultsInChunks
 
 
 @contextmanager
 def chunked(
-    modules: dict[nn.Module, dict[Signature, Chunking]], batch: Batch, chunk_size: int, recompute: Recompute
+    modules: dict[nn.Module, dict[Signature, Chunking]],
+    batch: Batch,
+    chunk_size: int,
+    recompute: Recompute,
+    state: SavedState,
 ) -> Iterator[None]:
     """Run the outermost of these modules in chunks of this many of the batch's rows."""
     depth = 0
@@ -49,14 +55,17 @@ def chunked(
         split = once_for_each_array(partial(_split, sizes))
         parts = {path: split(given[path], axis) for path, axis in chunking.inputs.items()}
         observer, inner = Observer(chunking.expected, has_wrappers=False), list(module.modules())
-        frozen, numbers = FrozenWeights(module.parameters()), SameNumbers(inner)
+        named = (each for outer in named_by(inner) if isinstance(outer, nn.Module) for each in outer.modules())
+        frozen = FrozenWeights(module.parameters())
+        unchanged = SameNumbers({*inner, *named}), SameResultsInChunks(state)
         for index in range(len(sizes)):
             own_args, own_kwargs = map_with_paths(partial(_chunk_of, parts, index), (args, kwargs))
             with observer.watching(current_site()):
                 outputs.append(recompute(partial(inside, forward), inner, own_args, own_kwargs))
             observer.unused.check(outputs[-1])
             frozen.check(outputs[-1])
-            numbers.check()
+            for each in unchanged:
+                each.check()
         return _joined(outputs, chunking)
 
     with ExitStack() as stack:

@@ -3,18 +3,24 @@
 from __future__ import annotations
 
 from collections.abc import Iterable
+from itertools import chain, islice
 from typing import Any
 
 from torch import Tensor, nn
 
 from autobatch.data.structure import tensors_in
+from autobatch.state.attributes import CONTAINERS
 from autobatch.state.inventory import is_metric
+from autobatch.state.reachable import MOST_ITEMS
 from autobatch.state.requires_grad import SavedRequiresGrad
 from autobatch.state.saved import SavedState
+from autobatch.state.snapshot import Snapshot
 from autobatch.state.variables import SavedVariables
 from autobatch.state.wrapper_attributes import attributes_of
 from autobatch.step.autograd import leaves_behind
 from autobatch.strategies.errors import NotExact, StaleAnalysis
+
+_NUMBERS, _CONTAINERS, _CONTAINER_DEPTH = frozenset({int, float, bool}), CONTAINERS | {tuple}, 4
 
 
 class FrozenWeights:
@@ -45,9 +51,21 @@ class SameNumbers:
     def check(self) -> None:
         """Call it after each part's forward pass. Two parts are enough to tell."""
         if len(self._numbers) < 2:
-            self._numbers.append([x for table in self._tables for x in table.values() if type(x) in (int, float)])
+            self._numbers.append(_numbers_in(chain.from_iterable(table.values() for table in self._tables)))
             if self._numbers[0] != self._numbers[-1]:
                 raise StaleAnalysis("it changes a module's attribute, which must happen once for each batch")
+
+
+def _numbers_in(values: Iterable[Any], depth: int = _CONTAINER_DEPTH) -> list[float]:
+    """Flags count too, and so do lengths, but not a dictionary's: it may be a cache with an entry for each shape."""
+    numbers = []
+    for value in values:
+        if (kind := type(value)) in _NUMBERS:
+            numbers.append(value)
+        elif kind in _CONTAINERS and value and depth:
+            items = value.values() if isinstance(value, dict) else chain([len(value)], value)
+            numbers += _numbers_in(islice(items, MOST_ITEMS), depth - 1)
+    return numbers
 
 
 class SameResults:
@@ -65,3 +83,18 @@ class SameResults:
             self._defaults = SavedVariables(self._state.objects.changed() if self._state.objects else ())
         elif self._parts == 2 and self._defaults.holders_of_results():
             raise NotExact("it changes an object's attribute, which must happen once for each batch")
+
+
+class SameResultsInChunks:
+    """The same for a module's chunks. The rest of the step runs once, so what it has changed before them is no harm."""
+
+    def __init__(self, state: SavedState) -> None:
+        self._state, self._chunks, self._after_first = state, 0, Snapshot([])
+
+    def check(self) -> None:
+        """Call it after each chunk's forward pass."""
+        self._chunks += 1
+        if self._chunks == 1:
+            self._after_first = Snapshot(self._state.holders_of_results())
+        elif self._chunks == 2 and self._after_first.is_outdated():
+            raise StaleAnalysis("a module changes a variable or an object, which must happen once for each batch")

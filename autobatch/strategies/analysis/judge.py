@@ -82,15 +82,13 @@ def judge(
     """Follow the rows through the runs, and check the result on different rows. It empties `runs` to make room."""
     first, small, large = runs
     is_fake = large.trace.runner.is_fake
-    stateful = [
-        id(module)
-        for run in runs
-        for module, found in run.changes.items()
-        if run is not first or any(r for _, r in found)
-    ]
+    changed = {
+        module for run in runs for module, found in run.changes.items() if run is not first or any(r for _, r in found)
+    }
     few = batch.copies_of(row, sizes.small)
     draws = draws_outside_torch(runner, few, small)
-    stateful += map(id, modules_that_write(runner, few, state, is_fake=is_fake, with_draws=draws))
+    writers = modules_that_write(runner, few, state, changed, is_fake=is_fake, with_draws=draws)
+    stateful = set(map(id, (*changed, *writers)))
     chunkable = cache(lambda: find_chunkable(traces[0], traces[1], traces[2], sizes, stateful))
     traces = [run.trace for run in runs]
     if not (small.is_finished and large.is_finished):

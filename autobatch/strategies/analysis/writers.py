@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator
+from collections.abc import Collection, Iterator
 from contextlib import ExitStack, contextmanager
 
 import torch
@@ -10,9 +10,8 @@ from torch import nn
 
 from autobatch.data.micro_batches import Batch
 from autobatch.patching import for_this_thread
-from autobatch.state.arrays import SavedArrays, is_ndarray
 from autobatch.state.saved import SavedState
-from autobatch.state.variables import SavedVariables
+from autobatch.state.snapshot import Snapshot
 from autobatch.strategies.analysis.runs import Run, Runner
 
 
@@ -23,21 +22,27 @@ def draws_outside_torch(runner: Runner, batch: Batch, run: Run) -> bool:
 
 
 def modules_that_write(
-    runner: Runner, batch: Batch, state: SavedState, *, is_fake: bool, with_draws: bool
+    runner: Runner, batch: Batch, state: SavedState, stateful: Collection[nn.Module], *, is_fake: bool, with_draws: bool
 ) -> list[nn.Module]:
-    """If earlier runs have changed a variable, object, array or generator, one more shows in which calls they do."""
+    """If earlier runs have changed a variable, object, array or generator, one more shows in which calls they do.
+
+    The same goes for the attributes of the `stateful` modules, which a hook on any other module may be writing.
+    """
     positions = state.inventory.generators.positions_outside_torch if with_draws else bytes
-    changed = [*state.variables.holders_of_results(), *(state.objects.changed() if state.objects else ())]
+    changed = state.holders_of_results()
     found: list[nn.Module] = []
-    before: dict[nn.Module, tuple[SavedVariables, SavedArrays, bytes]] = {}
+    before: dict[nn.Module, tuple[Snapshot, bytes]] = {}
+    latest: Snapshot | None = None
 
     def enter(module: nn.Module, _: object) -> None:
-        arrays = SavedArrays(filter(is_ndarray, changed))
-        before[module] = SavedVariables(changed, with_counters=True), arrays, positions()
+        nonlocal latest
+        if latest is None or latest.is_outdated():  # comparing is quicker than saving
+            latest = Snapshot(changed, stateful)
+        before[module] = latest, positions()
 
     def leave(module: nn.Module, *_: object) -> None:
-        variables, arrays, start = before[module]
-        if variables.holders_of_results() or arrays.changed() or positions() != start:
+        snapshot, start = before[module]
+        if snapshot.is_outdated() or positions() != start:
             found.append(module)
 
     @contextmanager
@@ -49,6 +54,6 @@ def modules_that_write(
                     hooks.enter_context(module.register_forward_hook(for_this_thread(leave), prepend=True))
             yield
 
-    if changed or with_draws:
+    if changed or stateful or with_draws:
         runner.run(batch, is_fake=is_fake, watch=watching)
     return found

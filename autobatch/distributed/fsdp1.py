@@ -7,6 +7,7 @@ from contextlib import AbstractContextManager, nullcontext
 from typing import Any
 
 import torch
+from torch import nn
 from torch.distributed import fsdp
 
 from autobatch.distributed.wrapper import Slot, Wrapper
@@ -38,7 +39,7 @@ class Fsdp1(Wrapper):
                 "_training_state _prefetched _needs_pre_forward_unshard _needs_pre_backward_unshard "
                 "_pre_forward_order_index _post_forward_index _use_sharded_flat_param _uses_param_mixed_precision "
                 "_reset_flat_param_grad_info_if_needed _fwd_bwd_param_dtype _offload_params "
-                "flat_param._unpadded_unsharded_size",
+                "flat_param._unpadded_unsharded_size flat_param._param_infos flat_param._shared_param_infos",
             )
 
     def initialize(self) -> None:
@@ -101,6 +102,13 @@ class Fsdp1(Wrapper):
         # Under no_sync a sharded unit keeps its whole gradient, and a mixed-precision one sums in low precision.
         costs = any(handle.uses_sharded_strategy or handle._uses_param_mixed_precision for handle in self._handles)
         return nullcontext() if costs or not self.root._is_root else no_sync()
+
+
+def weights_flattened_by(unit: Any) -> list[tuple[nn.Module, str]]:
+    """The modules and names under which the unit keeps setting views of its flat parameter."""
+    flat_param = unit._handle and unit._handle.flat_param
+    infos = [] if flat_param is None else [*flat_param._param_infos, *flat_param._shared_param_infos]
+    return [(each.module, each.param_name) for each in infos]
 
 
 def _is_initialized(handle: Any) -> bool:

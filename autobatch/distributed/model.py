@@ -3,7 +3,8 @@
 from __future__ import annotations
 
 import sys
-from collections.abc import Iterator
+from collections import defaultdict
+from collections.abc import Iterable, Iterator
 from contextlib import ExitStack, contextmanager
 from functools import cached_property
 from typing import Any
@@ -151,6 +152,18 @@ def is_fsdp(module: nn.Module) -> bool:
 def holds_sharded_units(module: nn.Module) -> bool:
     """Whether a call of the module's `forward` runs FSDP units, and so issues collectives."""
     return any(_wrapper_type(each) is not None for each in module.modules() if each is not module)
+
+
+def flattened_weights_in(modules: Iterable[nn.Module]) -> dict[nn.Module, set[str]]:
+    """The names of each module's weights that the FSDP1 units among `modules` replace as they gather and reshard."""
+    names = defaultdict(set)
+    for unit in modules:
+        if is_wrapper_module(unit) and is_fsdp(unit):
+            from autobatch.distributed.fsdp1 import weights_flattened_by
+
+            for module, name in weights_flattened_by(unit):
+                names[module].add(name)
+    return dict(names)
 
 
 def _wrapper_type(module: nn.Module) -> type[Wrapper] | None:

@@ -9,6 +9,7 @@ from weakref import ref
 from torch import Tensor, nn
 from torch.nn.parameter import is_lazy
 
+from autobatch.distributed.model import flattened_weights_in
 from autobatch.memory.storages import is_leaf, storages_of
 from autobatch.state.arrays import SavedArrays, has_own_memory
 from autobatch.state.attributes import SavedAttributes
@@ -17,18 +18,19 @@ from autobatch.state.inventory import own_attributes_of
 from autobatch.state.requires_grad import SavedRequiresGrad
 from autobatch.state.saved import SMALL_ELEMENTS
 from autobatch.state.variables import Variables
-from autobatch.state.wrapper_attributes import attributes_of
+from autobatch.state.wrapper_attributes import attributes_of, without
 from autobatch.torch_internals import base_of, own_buffers_of, own_parameters_of, submodules_of, version_of
 
 _TOTAL_ELEMENTS = 1024  # a larger tensor with a graph is an activation, which is too dear to copy for each block
 
 
-def save_attributes(modules: Iterable[nn.Module], *, with_weights: bool = False) -> SavedAttributes:
+def save_attributes(modules: Collection[nn.Module], *, with_weights: bool = False) -> SavedAttributes:
     """Which values the modules hold, but not the contents of their tensors."""
-    attributes = SavedAttributes(is_deep=False)
+    attributes, flattened = SavedAttributes(is_deep=False), flattened_weights_in(modules)
     for module in modules:
-        attributes.add_tables([attributes_of(module), own_buffers_of(module), *filter(None, [submodules_of(module)])])
-        attributes.add_tables([own_parameters_of(module)] if with_weights else [])
+        tables = [attributes_of(module), *([own_parameters_of(module)] if with_weights else [])]
+        attributes.add_tables([without(table, flattened.get(module)) for table in tables])
+        attributes.add_tables([own_buffers_of(module), *filter(None, [submodules_of(module)])])
         attributes.add([*own_attributes_of(module).values(), *own_buffers_of(module).values()])
     return attributes
 

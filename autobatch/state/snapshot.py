@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Collection, Sequence
 
 from torch import nn
 
@@ -14,7 +14,7 @@ from autobatch.state.variables import SavedVariables
 class Snapshot:
     """What some containers, functions, objects and arrays hold now, and the attributes of some modules."""
 
-    def __init__(self, holders: Sequence[object], modules: Iterable[nn.Module] = ()) -> None:
+    def __init__(self, holders: Sequence[object], modules: Collection[nn.Module] = ()) -> None:
         self._variables = SavedVariables(holders, with_counters=True)
         self._arrays = SavedArrays(filter(is_ndarray, holders))
         self._attributes = save_attributes(modules, with_weights=True)

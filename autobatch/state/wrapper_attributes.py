@@ -1,10 +1,10 @@
-"""Telling what a user keeps on a DDP or FSDP1 wrapper from the wrapper's own attributes, which a reset replaces."""
+"""Telling a user's attributes from those that DDP and FSDP1 set, which must not be put back behind their backs."""
 
 from __future__ import annotations
 
 import dis
 import sys
-from collections.abc import Iterator, MutableMapping
+from collections.abc import Iterator, MutableMapping, Set
 from functools import cache
 from types import CodeType
 from typing import Any
@@ -17,16 +17,22 @@ _DDP_PACKAGES, _FSDP_PACKAGES = ("torch.nn.parallel", "torch.distributed.algorit
 
 
 def attributes_of(module: nn.Module) -> MutableMapping[str, Any]:
-    """`vars(module)`, without a wrapper's own."""
-    return _UsersAttributes(module) if is_wrapper_module(module) else vars(module)
+    """`vars(module)`, without the attributes that torch's code for a wrapper assigns to."""
+    if not is_wrapper_module(module):
+        return vars(module)
+    is_ddp = isinstance(module, nn.parallel.DistributedDataParallel)
+    return without(vars(module), _assigned_in_packages(_DDP_PACKAGES if is_ddp else _FSDP_PACKAGES))
 
 
-class _UsersAttributes(MutableMapping[str, Any]):
-    """A view of the attributes that torch's code for this wrapper never assigns to."""
+def without(table: MutableMapping[str, Any], names: Set[str] | None) -> MutableMapping[str, Any]:
+    return _PartOfTable(table, names) if names else table
 
-    def __init__(self, wrapper: nn.Module) -> None:
-        is_ddp = isinstance(wrapper, nn.parallel.DistributedDataParallel)
-        self._table, self._hidden = vars(wrapper), _assigned_in_packages(_DDP_PACKAGES if is_ddp else _FSDP_PACKAGES)
+
+class _PartOfTable(MutableMapping[str, Any]):
+    """A view of a table that hides some names, so that saving and restoring it leaves those alone."""
+
+    def __init__(self, table: MutableMapping[str, Any], hidden: Set[str]) -> None:
+        self._table, self._hidden = table, hidden
 
     def __getitem__(self, name: str) -> Any:
         if name in self._hidden:

@@ -58,13 +58,13 @@ def ddp(net, device, hook=None, **options):
     return model
 
 
-def fsdp1(net, device, strategy="FULL_SHARD", **options):
+def fsdp1(net, device, strategy="FULL_SHARD", wraps_layers=False, **options):
     if "HYBRID" in strategy:
         options["device_mesh"] = mesh(device.type, hybrid=True)
     return fsdp.FullyShardedDataParallel(
         net,
         device_id=device,
-        auto_wrap_policy=ModuleWrapPolicy([Unit]),
+        auto_wrap_policy=ModuleWrapPolicy([Unit, nn.Linear] if wraps_layers else [Unit]),
         sharding_strategy=fsdp.ShardingStrategy[strategy],
         **options,
     )
@@ -79,8 +79,9 @@ def mesh(device_type, hybrid):
     return init_device_mesh(device_type, shape, mesh_dim_names=("replicate", "shard"))
 
 
-def fsdp2(net, device, hybrid=False, **options):
-    for module in (*net.units, net):
+def fsdp2(net, device, hybrid=False, wraps_layers=False, **options):
+    layers = [each for each in net.modules() if wraps_layers and isinstance(each, nn.Linear)]
+    for module in (*layers, *net.units, net):
         fsdp.fully_shard(module, mesh=mesh(device.type, hybrid), **options)
     return net
 
@@ -175,13 +176,13 @@ def slow_but_for_plain(names):
     return [name if name in WRAPPERS else pytest.param(name, marks=pytest.mark.slow) for name in names]
 
 
-def build(name, device="cpu", width=10):
+def build(name, device="cpu", width=10, **wrapping):
     """The wrapped model, the net inside it, and an optimizer."""
     device = torch.device("cuda", torch.cuda.current_device()) if device == "cuda" else torch.device(device)
     wrap, options = (tensor_parallel, {"extra": 2}) if name == TENSOR_PARALLEL else CONFIGURATIONS[name]
     torch.manual_seed(0)
     net = Net(width, **options)
-    model = wrap(net if "offload" in name else net.to(device), device)
+    model = wrap(net if "offload" in name else net.to(device), device, **wrapping)
     trained = [p for p in model.parameters() if p.requires_grad]
     return (
         model,

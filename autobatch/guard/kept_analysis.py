@@ -9,11 +9,11 @@ from autobatch.data.differences import differing_rows
 from autobatch.data.micro_batches import Batch
 from autobatch.guard.policy import Stats
 from autobatch.strategies.analysis.judge import Analysis
-from autobatch.strategies.analysis.values import Evidence
+from autobatch.strategies.analysis.values import Evidence, Reason
 
 logger = logging.getLogger("autobatch")
 _CHANGED = (
-    "The step has changed since its last analysis, in a way that no micro-batch showed: %s. Up to %d of the last %d "
+    "The step %s changed since its last analysis, in a way that no micro-batch showed: %s. Up to %d of the last %d "
     "batches were split as before, and their results may be inexact. Later batches follow the new analysis."
 )
 # A step can change in ways that its micro-batches do not show, so an analysis stands for only so many batches.
@@ -52,7 +52,7 @@ class KeptAnalysis:
             new.lifetime = max(new.lifetime, min(2 * self.lifetime, _LONGEST_LIFETIME))
             later_splits = new.made_at.split_steps - self.made_at.split_steps - 1
             if later_splits > 0 and (change := _unseen_change(old, new.analysis)):
-                logger.warning(_CHANGED, change, later_splits, age)
+                logger.warning(_CHANGED, "has" if change.is_certain else "may have", change.text, later_splits, age)
         return new
 
     def _age(self, now: Stats) -> int:
@@ -84,25 +84,25 @@ def _runs_other_code(old: Analysis, new: Analysis) -> bool:
     return old.expected is not None and new.expected is not None and old.expected.places != new.expected.places
 
 
-def _unseen_change(old: Analysis, new: Analysis) -> str | None:
+def _unseen_change(old: Analysis, new: Analysis) -> Reason | None:
     return _change_in_step(old, new) or _change_in_module(old, new)
 
 
-def _change_in_step(old: Analysis, new: Analysis) -> str | None:
+def _change_in_step(old: Analysis, new: Analysis) -> Reason | None:
     """Why it has become wrong to accumulate as `old` says. If other code runs, a micro-batch would have shown that."""
     if old.reason is not None or _runs_other_code(old, new):
         return None
     if new.reason is not None:
-        return new.reason.text if new.reason.is_certain else None
-    return None if new.loss == old.loss else "its loss is divided in another way"
+        return new.reason if new.expected is not None else None  # one that did not get that far has seen no change
+    return None if new.loss == old.loss else Reason("its loss is divided in another way")
 
 
-def _change_in_module(old: Analysis, new: Analysis) -> str | None:
+def _change_in_module(old: Analysis, new: Analysis) -> Reason | None:
     """Why it has become wrong to chunk as `old` says. If a module runs other code, a chunk would have shown that."""
     if not old.has_chunked or old.layout != new.layout:
         return None
     for module, ways in old.chunkable().items():
         for signature in ways.keys() - new.chunkable().get(module, {}).keys():
             if reason := new.mixing().get((module, signature, ways[signature].expected.places)):
-                return reason.text
+                return reason
     return None

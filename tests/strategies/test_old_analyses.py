@@ -132,6 +132,32 @@ def test_an_unseen_change_in_a_chunked_module_is_warned_of_and_then_followed(cha
     assert "Up to 2 of the last 3 batches" in warning
 
 
+@torch.library.custom_op("old_analyses::mean_row", mutates_args=())
+def mean_row(rows: torch.Tensor) -> torch.Tensor:
+    return rows.mean(0)
+
+
+mean_row.register_fake(lambda rows: rows.mean(0))
+
+
+def centred_by_a_custom_operator(y, is_late):
+    return y - mean_row((torch.zeros(1, 4), y.detach())[is_late])
+
+
+@pytest.mark.usefixtures("short_lifetimes")
+def test_a_change_that_the_analysis_cannot_follow_is_warned_of_as_a_doubt():
+    (warning,) = warnings_after(
+        before_and_after(lambda *given: centred_by_a_custom_operator(*given).square().mean(), 2, 2)
+    )
+    assert "may have changed since" in warning
+
+
+@pytest.mark.usefixtures("short_lifetimes")
+def test_it_is_also_warned_of_in_a_chunked_module():
+    (warning,) = warnings_after_chunks(centred_by_a_custom_operator, 2, 2)
+    assert "may have changed since" in warning
+
+
 @pytest.mark.usefixtures("short_lifetimes")
 def test_it_is_also_warned_of_if_the_loss_raises_on_a_few_rows():
     assert warnings_after_chunks(MODULE_CHANGES["an offset"][0], 2, 2, lambda y: y.topk(8, dim=0).values.mean())

@@ -67,7 +67,7 @@ def find_chunkable(
 
 
 def find_mixing(small: Trace, large: Trace, sizes: Sizes, dependence: Dependence) -> dict[CallKey, Reason]:
-    """The calls of which chunks are known to give another output, and not just in doubt."""
+    """The calls of which chunks give another output, or may, each with the surest reason."""
     found = {}
     for module, smalls, larges in _candidates(small, large):
         unexplained = Reason(f"the output of {type(module).__name__} depends on the places or the number of the rows")
@@ -77,9 +77,9 @@ def find_mixing(small: Trace, large: Trace, sizes: Sizes, dependence: Dependence
             reasons = [each.reason or unexplained for each in _unjoinable(few, more, flow, axes[1])] if axes else []
             if dependence.reason and module in dependence.modules:
                 reasons.append(dependence.reason)
-            if certain := [each for each in reasons if each.is_certain]:
+            if reasons:
                 places = places_of(large.ops[more.start : more.stop], caller=more.caller)
-                found[module, signature_of(more.inputs), places] = certain[0]
+                found[module, signature_of(more.inputs), places] = max(reasons, key=lambda each: each.is_certain)
     return found
 
 

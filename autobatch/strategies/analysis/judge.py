@@ -53,7 +53,7 @@ class Analysis:
     output: Rule = field(default_factory=lambda: Rule("guess"))
     expected: Expected | None = None
     chunkable: Callable[[], dict[nn.Module, dict[Signature, Chunking]]] = dict
-    mixing: Callable[[], dict[CallKey, Reason]] = dict  # why chunks would change these calls' outputs
+    mixing: Callable[[], dict[CallKey, Reason]] = dict  # why chunks could change these calls' outputs
     has_chunked: bool = False  # whether a batch has run in chunks by this analysis
     bytes_outside_chunks: Callable[[int], float] = float
     min_rows: int = 1

@@ -42,7 +42,7 @@ def signature_of(inputs: dict[Path, Any]) -> Signature:
 
 
 def find_chunkable(
-    first: Trace, small: Trace, large: Trace, sizes: Sizes, stateful_ids: Collection[int]
+    first: Trace, small: Trace, large: Trace, sizes: Sizes, stateful_ids: Collection[int], *, has_wrappers: bool
 ) -> dict[nn.Module, dict[Signature, Chunking]]:
     """`first` is the run before the other two, which had another random state and may also have filled caches."""
     last_use = {ref.id: position for position, op in enumerate(large.ops) for _, ref in op.inputs()}
@@ -52,7 +52,7 @@ def find_chunkable(
     found = {}
     for module, smalls, larges in _candidates(small, large):
         if (
-            any(map(_has_unseen_backward, larges))
+            any(_has_unseen_backward(call, has_wrappers) for call in larges)
             or any(call.start <= position < (call.stop or 0) for call in larges for position in seeded)
             or any(id(each) in stateful_ids for each in module.modules())
         ):
@@ -128,11 +128,13 @@ def _is_worth_chunking(module: nn.Module) -> bool:
     return (is_heavy or not is_layer) and not is_wrapper_module(module) and not holds_sharded_units(module)
 
 
-def _has_unseen_backward(call: ModuleCall) -> bool:
-    """Whether backward would call the user's code once for each chunk. A reentrant checkpoint calls weights' hooks."""
-    return call.has_custom_backward or (
-        call.has_reentrant_checkpoint and any(any(gradient_hooks_of(each)) for each in call.module.parameters())
-    )
+def _has_unseen_backward(call: ModuleCall, has_wrappers: bool) -> bool:
+    """Whether backward would call other code once for each chunk.
+
+    A reentrant checkpoint calls its weights' hooks, among them those by which DDP and FSDP take a gradient as final.
+    """
+    hooks = (any(gradient_hooks_of(each)) for each in call.module.parameters())
+    return call.has_custom_backward or (call.has_reentrant_checkpoint and (has_wrappers or any(hooks)))
 
 
 def _chunking(

@@ -89,7 +89,10 @@ def judge(
     draws = draws_outside_torch(runner, few, small)
     writers = modules_that_write(runner, few, state, changed, is_fake=is_fake, with_draws=draws)
     stateful = set(map(id, (*changed, *writers)))
-    chunkable = cache(lambda: find_chunkable(traces[0], traces[1], traces[2], sizes, stateful))
+    has_wrappers = bool(step.model.wrappers)
+    chunkable = cache(
+        lambda: find_chunkable(traces[0], traces[1], traces[2], sizes, stateful, has_wrappers=has_wrappers)
+    )
     traces = [run.trace for run in runs]
     if not (small.is_finished and large.is_finished):
         reason = Reason("it makes its own updates", False)

@@ -40,6 +40,7 @@ class Coordinator:
     """
 
     rank, world_size = 0, 1
+    may_have_used_zeros = False  # whether a placeholder can have caused this rank's error. `abort` finds that out.
 
     def all_reduce_max(self, *values: int) -> list[int]:
         return list(values)
@@ -137,7 +138,7 @@ class GroupCoordinator(Coordinator):
     def begin(self, *values: int) -> Callable[[], list[int]]:
         self._result_of(self._log.clear)
         self._wait_for_all_to_begin = wait = cache(self._group.all_reduce_max(values))
-        self._status = None
+        self._status, self.may_have_used_zeros = None, False
         return lambda: self._result_of(wait)
 
     def cancel(self) -> None:
@@ -159,7 +160,8 @@ class GroupCoordinator(Coordinator):
         except Exception as error:
             if self._is_lost and not isinstance(error, RankFailedError):
                 raise self._lost_rank(str(error) or "its connection closed") from error
-            if not self._log.is_aborted or is_recoverable(error) or self._is_raised_elsewhere_too(error):
+            self.may_have_used_zeros = self._log.is_aborted
+            if not self.may_have_used_zeros or is_recoverable(error) or self._is_raised_elsewhere_too(error):
                 raise
             if is_device_lost(error):
                 logger.error("This came after another rank had failed, so a placeholder's zeros may have caused it.")
@@ -185,10 +187,11 @@ class GroupCoordinator(Coordinator):
 
     def _agree_on(self, status: _Status, *values: int) -> list[int]:
         """Once all ranks have voted, every collective so far has been issued by all."""
-        self._is_agreeing = True
+        self._is_agreeing, issued = True, self._log.issued.total()
         try:
-            agreed = self._result_of(lambda: self._group.all_reduce_max([status, *values])())
+            least, *agreed = self._result_of(lambda: self._group.all_reduce_max([-issued, status, *values])())
             self._has_issued = False
+            self.may_have_used_zeros &= issued > -least  # only a rank that was ahead of another meets a placeholder
             return agreed
         finally:
             self._is_agreeing = False

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Callable
 from contextlib import suppress
+from dataclasses import replace
 from typing import TypeVar
 
 from autobatch.distributed.abort import StoppedByPeer
@@ -54,6 +55,8 @@ def run_attempt(
                 roll_back(state)
         raise
     roll_back(state)
+    if failure.cause is Cause.OTHER and coordinator.may_have_used_zeros:  # if it is real, the retry raises it again
+        return replace(failure, is_own=False)
     return failure
 
 

@@ -115,7 +115,12 @@ class Warnings:
 
 def nothing_fits(progress: Progress, device: str, *, is_exact: bool) -> NothingFitsError:
     batch, trials = progress.batch, progress.trials
-    cause = f"It raised: {trials[-1].error}" if trials else "It is forecast to need more than memory_limit."
+    if trials:
+        cause = f"It raised: {trials[-1].error}"
+    elif progress.is_retry:
+        cause = "Other strategies do not fit by a forecast, or did not for an earlier batch or on another rank."
+    else:
+        cause = "It is forecast to need more than memory_limit."
     if is_exact and progress.reason and batch.rows > 1:
         finding = f"No exact strategy fits this batch's {batch.rows} rows. A split is inexact: {progress.reason}."
         advice = "Use a smaller batch, or pass exact=False to split it all the same"

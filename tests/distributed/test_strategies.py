@@ -1,6 +1,7 @@
 """The strategies on several ranks, of which one alone is short of memory."""
 
 from datetime import timedelta
+from itertools import count
 from types import SimpleNamespace
 from unittest import mock
 
@@ -175,3 +176,16 @@ def test_ranks_agree_on_how_to_run_python_on_the_models_outputs(name, rows):
         assert call or any(everyones(fault.fired))
         with torch.no_grad():
             torch.testing.assert_close(torch.tensor(output), 2 * model(batch)[:, 0])
+
+
+@pytest.mark.ranks(2)
+def test_a_rank_that_cannot_follow_another_does_not_say_that_it_is_short_of_memory_itself():
+    model, net, optimizer = build("ddp")
+    if dist.get_rank():
+        calls = count(1)
+        net.units[1].down.register_forward_hook(lambda _, __, output: output * next(calls))
+    step = autobatch.train_step(model, optimizer, exact=True)(lambda batch: model(batch.x).std())
+    error = autobatch.NothingFitsError if dist.get_rank() else autobatch.RankFailedError
+    with on_rank(0, net.head), pytest.raises(error, match=r"(?s)on another rank.*gives another output") as raised:
+        step(SimpleNamespace(x=batch_for(0)))
+    assert "memory_limit" not in str(raised.value)

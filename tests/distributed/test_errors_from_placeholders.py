@@ -17,7 +17,7 @@ from autobatch.recovery.failure import Failure
 from autobatch.strategies.errors import CannotRecompute, NotExact
 from tests.checks import assert_within_rounding, gradients, oom, wait_until, weights
 from tests.distributed.test_guard import everyones, on_rank
-from tests.distributed.wrapping import batch_for, build, no_sync
+from tests.distributed.wrapping import batch_for, build, no_sync, train_plainly
 
 SHARDED = ["fsdp1", "fsdp2"]
 
@@ -50,11 +50,7 @@ def rank_0_fails_before(position):
 
 def trained_plainly(name):
     model, _, optimizer = build(name)
-    for index in range(2):
-        model(batch_for(index)).square().mean().backward()
-        optimizer.step()
-        optimizer.zero_grad()
-    return weights(model)
+    return train_plainly(model, optimizer, lambda batch: model(batch).square().mean(), steps=2)
 
 
 @pytest.mark.ranks(2)

@@ -8,7 +8,7 @@ from torch.utils.checkpoint import checkpoint
 import autobatch
 from tests.checks import assert_within_rounding, weights
 from tests.distributed.test_guard import everyones, on_rank
-from tests.distributed.wrapping import CONFIGURATIONS, Net, Unit, batch_for, slow_but_for_plain
+from tests.distributed.wrapping import CONFIGURATIONS, Net, Unit, batch_for, slow_but_for_plain, train_plainly
 
 NAMES = ["ddp", "ddp-static", "ddp-bucket-view", "fsdp1", "fsdp1-orig", "fsdp1-grad-op", "fsdp1-no-shard", "fsdp2"]
 
@@ -41,8 +41,5 @@ def test_only_the_modules_inside_one_are_chunked(name):
             step(batch_for(index, 12))
     assert everyones((bool(fault.fired), step.strategy)) == [(True, "chunk"), (False, "chunk")]
     plain, _, optimizer = built(name)
-    for index in range(3):
-        plain(batch_for(index, 12)).std().backward()
-        optimizer.step()
-        optimizer.zero_grad()
-    assert_within_rounding(weights(model), weights(plain))
+    expected = train_plainly(plain, optimizer, lambda batch: plain(batch).std(), rows=12)
+    assert_within_rounding(weights(model), expected)

@@ -22,6 +22,7 @@ from tests.distributed.wrapping import (
     build,
     offload_on_cpu,
     slow_but_for_plain,
+    train_plainly,
 )
 
 
@@ -132,11 +133,7 @@ def prepared(place, state):
 
 
 def trained_plainly(model, _, optimizer, loss):
-    for index in range(3):
-        loss(batch_for(index, 12)).backward()
-        optimizer.step()
-        optimizer.zero_grad()
-    return weights(model)
+    return train_plainly(model, optimizer, loss, rows=12)
 
 
 def trained_short_of_memory(model, net, optimizer, loss):

@@ -7,22 +7,21 @@ import pytest
 import autobatch
 from tests.checks import assert_within_rounding, weights
 from tests.distributed.test_guard import everyones, on_rank
-from tests.distributed.wrapping import CONFIGURATIONS, batch_for, build, offload_on_cpu, slow_but_for_plain
+from tests.distributed.wrapping import (
+    CONFIGURATIONS,
+    batch_for,
+    build,
+    offload_on_cpu,
+    slow_but_for_plain,
+    train_plainly,
+)
 
 SHARDED = [name for name in CONFIGURATIONS if "fsdp" in name and not name.endswith(("nested", "compiled"))]
 
 
-def trained(model, optimizer, loss):
-    for index in range(3):
-        loss(index).backward()
-        optimizer.step()
-        optimizer.zero_grad()
-    return weights(model)
-
-
 def trained_plainly(name):
     model, _, optimizer = build(name, wraps_layers=True)
-    return trained(model, optimizer, lambda index: model(batch_for(index)).std())
+    return train_plainly(model, optimizer, lambda batch: model(batch).std())
 
 
 @pytest.mark.ranks(2)
@@ -47,6 +46,6 @@ def test_checkpoint_activations(name):
     calls = []
     net.units[0].up.register_forward_pre_hook(lambda *_: calls.append(None))
     with autobatch.checkpoint_activations(model):
-        actual = trained(model, optimizer, lambda index: model(batch_for(index)).std())
+        actual = train_plainly(model, optimizer, lambda batch: model(batch).std())
     assert len(calls) >= 6
     assert_within_rounding(actual, trained_plainly(name))

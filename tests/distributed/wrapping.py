@@ -15,6 +15,7 @@ from torch.distributed.fsdp.wrap import ModuleWrapPolicy
 from torch.distributed.tensor.parallel import ColwiseParallel, RowwiseParallel, parallelize_module
 from torch.utils.checkpoint import checkpoint
 
+from tests.checks import weights
 from tests.rigs import card
 
 BF16 = torch.bfloat16
@@ -194,6 +195,15 @@ def build(name, device="cpu", width=10, **wrapping):
 def batch_for(step, rows=6, width=10, shared_by=1):
     seed = 100 * step + dist.get_rank() // shared_by
     return torch.randn(rows, width, generator=torch.Generator().manual_seed(seed))
+
+
+def train_plainly(model, optimizer, loss, steps=3, rows=6):
+    """The weights after plain steps on this rank's batches."""
+    for step in range(steps):
+        loss(batch_for(step, rows)).backward()
+        optimizer.step()
+        optimizer.zero_grad()
+    return weights(model)
 
 
 @contextmanager

@@ -2,12 +2,14 @@
 
 from __future__ import annotations
 
+import os
 import threading
 from array import array
 from collections import deque
 from collections.abc import Callable, Sequence
 from contextlib import suppress
 from datetime import timedelta
+from itertools import product
 from typing import Any
 
 import torch
@@ -16,7 +18,7 @@ import torch.distributed as dist
 from autobatch.memory.storages import tensor_over
 
 _MOST_VALUES = 16
-_NEVER_SENT = 0  # a tag
+_NEVER_SENT = 100  # a tag, as are the numbers above it
 _FOREVER = timedelta(days=20)
 
 
@@ -32,6 +34,7 @@ class SideGroup:
         self.is_broken = False
         # Or gloo's thread would free them, which in torch 2.9 corrupts the heap if the live tensors are being counted.
         self._recent: deque[torch.Tensor] = deque(maxlen=8)
+        self._interfaces = len(os.environ.get("GLOO_SOCKET_IFNAME", "").split(","))
 
     def all_reduce_max(self, values: Sequence[int]) -> Callable[[], list[int]]:
         """Start the all-reduce. Returns a function that waits for the largest of each value."""
@@ -77,7 +80,7 @@ class SideGroup:
 
     def abort(self) -> None:
         """Make this rank's pending and later operations raise. Any thread may call it."""
-        # gloo's own abort() does nothing, but it closes all its connections when a receive times out.
-        for other in self.others:
-            with suppress(RuntimeError):
-                self.receive(bytearray(1), other, _NEVER_SENT).wait(timedelta(milliseconds=1))
+        # gloo's own abort() does nothing, but a receive that times out closes all connections of its network interface.
+        for interface, other in product(range(self._interfaces), self.others):
+            with suppress(RuntimeError):  # consecutive tags go to consecutive interfaces
+                self.receive(bytearray(1), other, _NEVER_SENT + interface).wait(timedelta(milliseconds=1))

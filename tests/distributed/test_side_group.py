@@ -38,8 +38,12 @@ def test_every_rank_learns_the_largest_of_each_value(world_size):
     assert on_each(reduce, list(zip(groups(world_size), values, strict=True))) == [expected] * world_size
 
 
-def test_an_abort_ends_this_ranks_wait_although_the_others_never_answer():
+@pytest.mark.parametrize(("interfaces", "earlier"), [("lo", 0), ("lo,lo", 0), ("lo,lo", 1), ("lo,lo,lo", 2)])
+def test_an_abort_ends_this_ranks_wait_although_the_others_never_answer(monkeypatch, interfaces, earlier):
+    monkeypatch.setenv("GLOO_SOCKET_IFNAME", interfaces)
     first, *others = groups(3)
+    for _ in range(earlier):  # gloo gives each all-reduce the next interface
+        on_each(lambda group: group.all_reduce_max([1])(), [first, *others])
     wait = first.all_reduce_max([1])
     first.abort()
     with pytest.raises(RuntimeError, match="pair closure"):

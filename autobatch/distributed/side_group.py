@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import os
 import threading
+import weakref
 from array import array
 from collections import deque
 from collections.abc import Callable, Sequence
@@ -35,6 +36,9 @@ class SideGroup:
         # Or gloo's thread would free them, which in torch 2.9 corrupts the heap if the live tensors are being counted.
         self._recent: deque[torch.Tensor] = deque(maxlen=8)
         self._interfaces = len(os.environ.get("GLOO_SOCKET_IFNAME", "").split(","))
+        # gloo's threads take the GIL to let go of a tensor, which aborts the process once Python is exiting.
+        # Deleting the backend waits for them, and this does so while `atexit` runs, at the latest.
+        weakref.finalize(self, vars(self).pop, "_backend")
 
     def all_reduce_max(self, values: Sequence[int]) -> Callable[[], list[int]]:
         """Start the all-reduce. Returns a function that waits for the largest of each value."""

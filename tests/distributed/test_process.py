@@ -1,5 +1,6 @@
 """What the ranks' bookkeeping costs a job as a whole."""
 
+import os
 import subprocess
 import sys
 
@@ -21,12 +22,56 @@ assert step.stats.recoveries and any(thread.name == "autobatch-abort" for thread
 print("finished")
 """
 
+COUNTS_THREADS_LAST = """
+import atexit, os, sys, time
+
+def threads():
+    return set(os.listdir("/proc/self/task"))
+
+@atexit.register  # first, so that it runs last
+def report():
+    for _ in range(1000):  # a thread that has ended takes a moment to leave the list
+        if len(ours & threads()) <= 1:  # the one that serves gloo's sockets
+            return print("finished")
+        time.sleep(0.01)
+
+import torch, torch.distributed as dist, autobatch
+
+dist.init_process_group("gloo")
+model = torch.nn.parallel.DistributedDataParallel(torch.nn.Linear(2, 2))
+model(torch.ones(4, 2)).mean().backward()
+before = threads()
+step = autobatch.train_step(model)(lambda batch: model(batch).mean())
+step(torch.ones(4, 2))
+ours = threads() - before
+assert len(ours) >= 4  # the watcher, and gloo's three
+if sys.argv[1] == "an error":
+    try:
+        step(torch.ones(4, 3))
+    except RuntimeError as error:
+        kept = error  # with its frames, as an uncaught one is
+    assert "shapes" in str(kept)
+"""
+
+
+def assert_both_ranks_finish(program, *arguments):
+    command = [*torchrun(2), "--no-python", sys.executable, "-c", program, *arguments]
+    options = {"cwd": ROOT, "env": {**os.environ, "GLOO_SOCKET_IFNAME": "lo"}, "capture_output": True, "text": True}
+    finished = subprocess.run(command, **options, timeout=120, check=False)
+    assert (finished.returncode, finished.stdout.count("finished")) == (0, 2), finished.stderr
+
 
 @pytest.mark.slow
 def test_the_watcher_does_not_keep_a_process_from_exiting():
-    command = [*torchrun(2), "--no-python", sys.executable, "-c", ENDS_WITHOUT_CLEANING_UP]
-    finished = subprocess.run(command, cwd=ROOT, capture_output=True, text=True, timeout=120, check=False)
-    assert (finished.returncode, finished.stdout.count("finished")) == (0, 2), finished.stderr
+    assert_both_ranks_finish(ENDS_WITHOUT_CLEANING_UP)
+
+
+@pytest.mark.slow
+@pytest.mark.skipif(sys.platform != "linux", reason="it reads /proc")
+@pytest.mark.parametrize("ending", ["a step", "an error"])
+def test_the_side_groups_threads_end_before_python_does(ending):
+    """One that was still freeing a tensor then would abort the process."""
+    assert_both_ranks_finish(COUNTS_THREADS_LAST, ending)
 
 
 @pytest.mark.referee

@@ -2,21 +2,16 @@
 
 import os
 import re
-import subprocess
 import sys
 
 import pytest
 
-from tests.rigs.pool import ROOT, launcher, torchrun
+from tests.rigs.pool import ROOT, launcher, run_to_the_end, torchrun
 
 
 def output_of(example, prefix=(sys.executable,), **variables):
     paths = os.pathsep.join([str(ROOT), os.environ.get("PYTHONPATH", "")])
-    environment = {**os.environ, "OMP_NUM_THREADS": "1", "GLOO_SOCKET_IFNAME": "lo", "PYTHONPATH": paths, **variables}
-    command = [*prefix, ROOT / "examples" / example]
-    finished = subprocess.run(command, env=environment, capture_output=True, text=True, timeout=280, check=False)
-    assert finished.returncode == 0, finished.stderr
-    return finished.stdout
+    return run_to_the_end([*prefix, ROOT / "examples" / example], timeout=280, PYTHONPATH=paths, **variables).stdout
 
 
 @pytest.mark.slow

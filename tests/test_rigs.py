@@ -1,12 +1,10 @@
 """What the other tests take for granted about the rigs."""
 
-import os
-import subprocess
 import sys
 
 import pytest
 
-from tests.rigs.pool import launcher
+from tests.rigs.pool import launcher, run_to_the_end
 
 ENDS_DURING_BACKWARD = """
 import threading, time, torch
@@ -31,6 +29,5 @@ def test_a_script_on_the_dry_gpu_may_end_before_autograds_thread_is_idle():
     if not (prefix := launcher("cuda")):
         pytest.skip("the GPU is real")
     command = [*prefix, sys.executable, "-c", ENDS_DURING_BACKWARD]
-    environment = {**os.environ, "TORCH_AUTOGRAD_SHUTDOWN_WAIT_LIMIT": "2"}  # seconds
-    finished = subprocess.run(command, env=environment, capture_output=True, text=True, timeout=100, check=False)
-    assert (finished.returncode, "outlived Python" in finished.stderr) == (0, True), finished.stderr
+    finished = run_to_the_end(command, timeout=100, TORCH_AUTOGRAD_SHUTDOWN_WAIT_LIMIT="2")  # seconds
+    assert "outlived Python" in finished.stderr

@@ -1,13 +1,11 @@
 """What the ranks' bookkeeping costs a job as a whole."""
 
-import os
-import subprocess
 import sys
 
 import pytest
 
 from tests.distributed.traffic import recovery_traffic
-from tests.rigs.pool import ROOT, torchrun
+from tests.rigs.pool import run_to_the_end, torchrun
 
 ENDS_WITHOUT_CLEANING_UP = """
 import threading, torch, torch.distributed as dist, autobatch
@@ -56,9 +54,8 @@ if sys.argv[1] == "an error":
 
 def assert_both_ranks_finish(program, *arguments):
     command = [*torchrun(2), "--no-python", sys.executable, "-c", program, *arguments]
-    options = {"cwd": ROOT, "env": {**os.environ, "GLOO_SOCKET_IFNAME": "lo"}, "capture_output": True, "text": True}
-    finished = subprocess.run(command, **options, timeout=120, check=False)
-    assert (finished.returncode, finished.stdout.count("finished")) == (0, 2), finished.stderr
+    finished = run_to_the_end(command, timeout=120)
+    assert finished.stdout.count("finished") == 2, finished.stderr
 
 
 @pytest.mark.slow

@@ -64,6 +64,16 @@ def torchrun(ranks):
     return [sys.executable, "-m", "torch.distributed.run", *address, "--nproc-per-node", str(ranks)]
 
 
+def run_to_the_end(command, timeout, **variables):
+    """The finished process of a command that must succeed. It gets one thread a rank, and gloo on loopback."""
+    environment = {**os.environ, "OMP_NUM_THREADS": "1", "GLOO_SOCKET_IFNAME": "lo", **variables}
+    finished = subprocess.run(
+        command, cwd=ROOT, env=environment, capture_output=True, text=True, timeout=timeout, check=False
+    )
+    assert finished.returncode == 0, f"status {finished.returncode}:\n{finished.stderr}"
+    return finished
+
+
 class Pool:
     def __init__(self, rig, ranks):
         prefix, self._folder = launcher(rig, bool(ranks)), tempfile.TemporaryDirectory()

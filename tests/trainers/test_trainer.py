@@ -2,7 +2,6 @@
 
 import json
 import os
-import subprocess
 import sys
 import tempfile
 from pathlib import Path
@@ -21,7 +20,7 @@ from autobatch.step import update
 from autobatch.testing import inject_oom
 from autobatch.transformers import attach
 from tests.checks import assert_identical, assert_within_rounding, oom, weights
-from tests.rigs.pool import ROOT, free_port, torchrun
+from tests.rigs.pool import ROOT, free_port, run_to_the_end, torchrun
 from tests.trainers import runs
 from tests.trainers.runs import assert_same_in_half_the_memory, causal, history, run
 
@@ -292,11 +291,8 @@ def test_from_a_launcher(launcher):
     """Accelerate starts several processes only with `--multi_gpu`. With no GPU, they use gloo."""
     accelerate = [sys.executable, "-m", "accelerate.commands.launch", "--multi_gpu", "--num_processes=2"]
     prefix = torchrun(2) if launcher == "torchrun" else [*accelerate, f"--main_process_port={free_port()}"]
-    environment = {**os.environ, "OMP_NUM_THREADS": "1", "GLOO_SOCKET_IFNAME": "lo"}
-    finished = subprocess.run(
-        [*prefix, "-m", __name__], cwd=ROOT, env=environment, capture_output=True, text=True, timeout=250, check=False
-    )
-    assert (finished.returncode, finished.stdout.count("rank passed")) == (0, 2), finished.stderr
+    finished = run_to_the_end([*prefix, "-m", __name__], timeout=250)
+    assert finished.stdout.count("rank passed") == 2, finished.stderr
 
 
 if __name__ == "__main__":

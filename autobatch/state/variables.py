@@ -10,14 +10,14 @@ from itertools import islice
 from typing import Any
 
 from torch import Tensor, nn
-from torch.amp import GradScaler
+from torch.amp import GradScaler, autocast
 from torch.optim import Optimizer
 
 from autobatch.data.structure import is_array, leaves
 from autobatch.state.reachable import MOST_ITEMS, slots_of, variables_of
 
 _ABSENT = object()
-_SAVED_ELSEWHERE = (Tensor, nn.Module, Optimizer, GradScaler, types.MethodType)
+_SAVED_ELSEWHERE = (Tensor, nn.Module, Optimizer, GradScaler, autocast, types.MethodType)
 
 
 class SavedVariables:

@@ -235,6 +235,15 @@ def test_other_side_effects_are_pointed_out():
     assert sum("changes `sizes`, which belongs to no module" in line for line in log) == 1
 
 
+def test_autocast_as_a_decorator_is_no_side_effect():
+    model = mlp()
+    step = autobatch.train_step(model)(torch.autocast("cpu")(lambda batch: classify(model, batch)))
+    with inject_oom(model, above=4) as fault, logged() as log:
+        step(batch_of(8))
+    assert fault.fired
+    assert not [line for line in log if "belongs to no module" in line]
+
+
 @pytest.mark.parametrize("name", ["own_mask", "dice", "batch_norm"])
 @pytest.mark.parametrize("setting", ["scaler", "compiled model", "compiled loss"])
 def test_under_a_scaler_and_compiled(name, setting):

@@ -344,7 +344,7 @@ def test_a_failure_on_autograds_own_thread_frees_all_and_a_healthy_step_never_sy
     )
     batch = tuple(tensor.cuda() for tensor in batch_of(64))
     step(batch)
-    held, peak = torch.cuda.memory_allocated(), torch.cuda.max_memory_allocated()
+    held, peak = card.tensor_bytes(), torch.cuda.max_memory_allocated()
     torch.cuda.set_sync_debug_mode("error")
     try:
         with (
@@ -358,10 +358,11 @@ def test_a_failure_on_autograds_own_thread_frees_all_and_a_healthy_step_never_sy
     with inject_oom(model[0], phase="backward") as fault:
         step(batch)
     assert fault.fired
-    assert torch.cuda.memory_allocated() == held
+    assert card.tensor_bytes() == held
 
 
 @pytest.mark.cuda
+@pytest.mark.whole_card
 @pytest.mark.skipif(not card.is_real(), reason="the dry GPU computes no values; the CPU tests cover this")
 def test_a_real_gpu_gives_the_whole_batchs_update():
     twins = Twins(nn.Sequential(nn.Linear(5, 8192), nn.Tanh(), nn.Linear(8192, 3)).cuda(), clip_grad_norm=0.5)

@@ -38,6 +38,12 @@ def fresh():
     torch.cuda.empty_cache()
 
 
+def tensor_bytes():
+    """What is allocated, less the workspaces that cuBLAS keeps for each thread that has used it."""
+    torch._C._cuda_clearCublasWorkspaces()
+    return torch.cuda.memory_allocated()
+
+
 @contextmanager
 def leaving(nbytes):
     """Play another process, which takes all of the card but `nbytes`."""

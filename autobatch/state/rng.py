@@ -54,6 +54,16 @@ def default_generator_of(device: torch.device) -> torch.Generator | None:
     return torch.default_generator if device.type == "cpu" else None
 
 
+def reseed_cudnn(devices: Iterable[torch.device]) -> None:
+    """Tie the dropout of cuDNN's recurrent layers to the generator's present state.
+
+    It draws from a state of its own, which torch derives again only after the device's generator has been set.
+    """
+    for device in devices:
+        if device.type == "cuda" and (generator := default_generator_of(device)):
+            generator.set_state(generator.get_state())
+
+
 def is_generator(kind: type) -> bool:
     if issubclass(kind, torch.Generator | random.Random):
         return not issubclass(kind, random.SystemRandom)

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Collection, Iterator, Sequence
+from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from contextvars import ContextVar
 from dataclasses import dataclass, field
@@ -18,7 +18,7 @@ from autobatch.data.structure import leaves, map_leaves
 from autobatch.state.modules import ModuleState
 from autobatch.state.named import named_by
 from autobatch.state.reachable import objects_near
-from autobatch.state.rng import RandomGenerators, is_generator
+from autobatch.state.rng import RandomGenerators, is_generator, reseed_cudnn
 from autobatch.strategies.errors import CannotRecompute, ChangesInput
 from autobatch.strategies.samples import OutputSamples
 from autobatch.torch_internals import base_of, is_graph_retained, is_inside_transform, version_of
@@ -111,7 +111,9 @@ class Recompute:
         state = ModuleState(
             [*modules, *outer], self.changing, others, with_weights=self.is_checked and not self.is_sharded
         )
-        kept = _Kept(template, state, RandomGenerators([], [*held, *others]))
+        given_on = _devices_of(tensors)
+        owned_on = _devices_of(p for module in modules for p in module.parameters(False))
+        kept = _Kept(template, state, RandomGenerators(owned_on - given_on, [*held, *others]))
         checkpoints = _current.get() or Checkpoints()
         checkpoints.kept.add(kept)
         restore_generators = kept.generators.save()
@@ -123,11 +125,16 @@ class Recompute:
         ]
         inputs = [(tensor, version_of(tensor)) for tensor in tensors if not tensor.is_inference()]
         first_call = [(args, kwargs)]  # with the caller's own containers, which the function may add to
+        errors: list[BaseException] = []
 
         def run(*given: Tensor) -> Any:
             if not next(passes):
                 own_args, own_kwargs = first_call.pop()
-                return function(*own_args, **own_kwargs)
+                reseed_cudnn(given_on | owned_on)
+                try:
+                    return function(*own_args, **own_kwargs)
+                except BaseException as error:  # older torches would keep their hooks on for as long as the error lives
+                    return errors.append(error)
             if any(version_of(weight) != version for weight, version in weights):
                 raise CannotRecompute("weights are changed between the forward and the backward pass")
             if not vars(kept):
@@ -152,6 +159,8 @@ class Recompute:
 
         # torch would stop at the last tensor that backward needs, before there is an output to compare.
         output = checkpoint(run, *tensors, use_reentrant=False, early_stop=not self.is_checked)
+        if errors:
+            raise errors.pop()
         if self.is_checked:
             kept.samples = OutputSamples(output, (each.dtype for each in modules[0].parameters()))
         if any(version_of(tensor) != version for tensor, version in inputs):
@@ -161,6 +170,10 @@ class Recompute:
         tensors.clear()
         inputs.clear()
         return output
+
+
+def _devices_of(tensors: Iterable[Tensor]) -> set[torch.device]:
+    return {each.device for each in tensors if not each.is_meta}
 
 
 def _take_out(leaf: Any, tensors: list[Tensor]) -> Any:
@@ -174,7 +187,7 @@ def _take_out(leaf: Any, tensors: list[Tensor]) -> Any:
 def _as_before(
     state: ModuleState, generators: RandomGenerators, restore_generators: Callable[[], object]
 ) -> Iterator[None]:
-    """torch sees to its own global generators, but not to Python's, NumPy's or a module's."""
+    """torch sees to the generators of the arguments' devices, but not to Python's, NumPy's or a module's."""
     return_to_present = generators.save()
     try:
         restore_generators()

@@ -189,3 +189,19 @@ def test_a_rank_that_cannot_follow_another_does_not_say_that_it_is_short_of_memo
     with on_rank(0, net.head), pytest.raises(error, match=r"(?s)on another rank.*gives another output") as raised:
         step(SimpleNamespace(x=batch_for(0)))
     assert "memory_limit" not in str(raised.value)
+
+
+@pytest.mark.ranks(2)
+def test_an_error_that_is_kept_leaves_no_checkpoint_open():
+    """A notebook keeps the last error. This is among the tests of ranks because those also run on older torches."""
+    (model, net, _), (plain, _, _) = build("ddp"), build("ddp")
+    with (
+        autobatch.checkpoint_activations(model),
+        net.units[1].down.register_forward_hook(mock.Mock(side_effect=KeyboardInterrupt)),
+        pytest.raises(KeyboardInterrupt) as kept,
+    ):
+        net(batch_for(0))
+    for each in (model, plain):
+        each(batch_for(0)).square().mean().backward()
+    assert kept.value.__traceback__
+    assert_within_rounding(gradients(model), gradients(plain))

@@ -28,9 +28,9 @@ def supported_cpu_kernels(has_autocast, monkeypatch):
 
 
 class Recurrent(nn.Module):
-    def __init__(self, kind):
+    def __init__(self, kind, **options):
         super().__init__()
-        self.rnn = kind(16, 16, batch_first=True)
+        self.rnn = kind(16, 16, batch_first=True, **options)
 
     def forward(self, x):
         return self.rnn(x)[0]
@@ -100,3 +100,44 @@ def test_a_recomputation_sees_the_same_dropout_masks(device, has_autocast, failu
     assert fault.fired
     assert step.strategy == "checkpoint", log
     assert_same_gradients(model, plain, has_autocast)
+
+
+class Moves(nn.Dropout):
+    """Takes its input wherever that is."""
+
+    def __init__(self):
+        super().__init__()
+        self.scale = nn.Parameter(torch.ones(()))
+
+    def forward(self, x):
+        return super().forward(x.to(self.scale.device) * self.scale)
+
+
+@pytest.mark.parametrize("route", ["strategy", "by hand"])
+@pytest.mark.parametrize("layer", ["between recurrent layers", "after a move from the host"])
+def test_masks_that_torchs_own_checkpoint_loses_are_drawn_again(device, has_autocast, layer, route):
+    def block():
+        first = Moves() if "host" in layer else Recurrent(nn.GRU, num_layers=2, dropout=0.5)
+        return nn.Sequential(first, nn.Linear(16, 16))
+
+    blocks, seen = nn.ModuleList(block() for _ in range(2)).to(device), []
+    batch = SimpleNamespace(x=torch.randn(8, 5, 16).to("cpu" if "host" in layer else device))
+    blocks[1][1].register_forward_pre_hook(lambda _, inputs: seen.append(inputs[0].detach().clone()))
+
+    @torch.autocast(device, torch.bfloat16, enabled=has_autocast)
+    def loss(batch):
+        return sum(each(batch.x).square().mean() for each in blocks)
+
+    if route == "strategy":
+        step = autobatch.train_step(blocks, exact=True)(loss)
+        with inject_oom(blocks[0]) as fault:
+            step(batch)
+        assert (fault.fired, step.strategy) == (1, "checkpoint")
+    else:
+        autobatch.checkpoint_activations(blocks)
+        loss(batch).backward()
+    plain = copy.deepcopy(blocks[1][1])
+    with torch.autocast(device, torch.bfloat16, enabled=has_autocast):
+        from_forwards_input = plain(seen[0]).square().mean()
+    from_forwards_input.backward()
+    assert_same_gradients(blocks[1][1], plain, has_autocast)

@@ -6,9 +6,12 @@ On the dry GPU it shows only that the check itself runs.
 """
 
 import logging
+import os
 import subprocess
 import sys
 import time
+from pathlib import Path
+from subprocess import PIPE
 
 import torch
 
@@ -22,11 +25,14 @@ FAILED = "FAILED"
 
 
 def cuda_tests():
-    command = [sys.executable, "-m", "pytest", "-q", "-m", "cuda", "--tb=short", "--continue-on-collection-errors"]
-    finished = subprocess.run(command, capture_output=True, text=True, check=False)
-    if finished.returncode:
-        print(finished.stdout, file=sys.stderr)
-    yield "`cuda` tests", marked(finished.stdout.strip().rpartition("\n")[2], not finished.returncode)
+    files = [path for path in sorted(Path("tests").rglob("test_*.py")) if "mark.cuda" in path.read_text()]
+    workers = os.cpu_count() // 2  # a test of ranks keeps two cores busy
+    for markers, count in (("cuda and not whole_card", workers), ("whole_card", 0)):
+        options = ["-q", "--tb=short", "-m", markers, f"--numprocesses={count}", "--dist=worksteal"]
+        finished = subprocess.run([sys.executable, "-m", "pytest", *options, *files], stdout=PIPE, text=True)
+        if finished.returncode:
+            print(finished.stdout, file=sys.stderr)
+        yield f"Tests marked `{markers}`", marked(finished.stdout.strip().rpartition("\n")[2], not finished.returncode)
 
 
 def marked(result, is_good):

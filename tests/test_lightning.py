@@ -376,6 +376,7 @@ class Wide(pl.LightningModule):
 
 
 @pytest.mark.cuda
+@pytest.mark.whole_card
 @pytest.mark.parametrize("precision", ["32-true", "16-mixed"])
 def test_on_the_gpu_a_neighbour_arrives_after_the_search(precision):
     taken = []

@@ -79,6 +79,7 @@ def test_an_epoch_of_real_text_fills_the_limit_and_stays_within_it():
 
 @pytest.mark.slow
 @pytest.mark.cuda
+@pytest.mark.whole_card
 def test_an_epoch_of_changing_shapes_lasts_on_the_gpu():
     with card.leaving(4 * card.GiB):
         epoch = real_text_epoch("cuda", None)

@@ -314,6 +314,7 @@ def test_memory_limit_on_a_cpu_sizes_the_micro_batches_before_anything_fails(nam
 
 @pytest.mark.slow
 @pytest.mark.cuda
+@pytest.mark.whole_card
 @pytest.mark.parametrize("shortage", ["neighbour", "memory_limit"])
 def test_a_real_shortage_on_the_gpu(shortage):
     work = ON_GPU["gpt2"][0]()

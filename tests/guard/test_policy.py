@@ -117,6 +117,7 @@ def test_an_allocator_that_keeps_flushing_is_a_reason_to_shrink():
 
 
 @pytest.mark.cuda
+@pytest.mark.whole_card
 def test_real_thrashing_on_the_gpu():
     model = nn.Linear(1, 1).cuda()
     other_stream = torch.cuda.Stream()

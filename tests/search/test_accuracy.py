@@ -155,6 +155,7 @@ def test_a_model_that_loops_over_samples_is_bracketed():
 
 @pytest.mark.slow
 @pytest.mark.cuda
+@pytest.mark.whole_card
 @pytest.mark.parametrize("name", ON_GPU)
 @pytest.mark.parametrize("share_left", [1, 0.5])
 def test_the_size_lasts_on_a_gpu(name, share_left):

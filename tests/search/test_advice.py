@@ -23,6 +23,7 @@ def kinds(report):
 
 
 @pytest.mark.cuda
+@pytest.mark.whole_card
 @pytest.mark.spoils_workers
 def test_mistral_7b_as_one_fsdp_unit_fails_while_wrapping():
     from torch.testing._internal.distributed.fake_pg import FakeStore
@@ -91,6 +92,7 @@ def test_an_attack_on_a_model_that_is_not_frozen():
 
 
 @pytest.mark.cuda
+@pytest.mark.whole_card
 def test_another_process_holds_most_of_the_card():
     work = ON_GPU["heavy-mlp"][0]()
     assert "other_process" not in kinds(autobatch.tune(work.model, work.loader(), memory_limit="2GiB"))
@@ -151,6 +153,7 @@ def test_explain_refuses_another_kind_of_error():
 
 @pytest.mark.slow
 @pytest.mark.cuda
+@pytest.mark.whole_card
 @pytest.mark.spoils_workers
 def test_an_attack_on_a_large_transformer_lands_near_the_size_measured_on_an_a100():
     with torch.device("cuda"):

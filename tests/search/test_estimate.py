@@ -95,6 +95,7 @@ def test_bad_arguments(options):
 
 @pytest.mark.slow
 @pytest.mark.cuda
+@pytest.mark.whole_card
 @pytest.mark.spoils_workers
 def test_it_agrees_with_a_gpus_allocator():
     from benchmarks.estimate import compare

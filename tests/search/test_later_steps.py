@@ -143,6 +143,7 @@ def test_room_is_left_for_the_garbage_of_compiling():
 
 
 @pytest.mark.cuda
+@pytest.mark.whole_card
 def test_on_a_gpu_too_and_the_report_says_so():
     model, compiler = littering_model("cuda")
     with card.leaving(1024 * MiB):
@@ -173,6 +174,7 @@ def test_the_guard_collects_that_garbage_before_the_update():
 
 @pytest.mark.slow
 @pytest.mark.cuda
+@pytest.mark.whole_card
 def test_a_size_found_under_inductor_lasts_when_compiled_anew():
     torch.compiler.reset()
     model = torch.compile(nn.Sequential(nn.Linear(8, 4096), nn.GELU(), nn.Linear(4096, 8)).cuda(), dynamic=False)

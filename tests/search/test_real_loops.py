@@ -232,6 +232,7 @@ def test_cuda_graphs_are_not_replayed_for_micro_batches():
 
 
 @pytest.mark.cuda
+@pytest.mark.whole_card
 def test_a_card_that_would_spill_into_host_memory_is_capped():
     model, fractions = nn.Linear(4, 1).cuda(), []
     step = autobatch.infer_step(model)(lambda batch: fractions.append(torch.cuda.get_per_process_memory_fraction()))

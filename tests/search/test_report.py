@@ -36,6 +36,7 @@ def test_the_parts_add_up_and_another_limit_is_forecast(name):
 
 
 @pytest.mark.cuda
+@pytest.mark.whole_card
 def test_on_the_gpu_the_parts_add_up_and_a_larger_card_is_forecast():
     work = ON_GPU["gpt2"][0]()
     card.fresh()

@@ -23,6 +23,7 @@ Strategy = Literal["whole", "accumulate", "chunk", "checkpoint", "offload", "ine
 # Plans of one stage differ only in their size. Every rank runs a batch in the same stage.
 STAGES = ("accumulate", "chunk", "checkpoint", "nested", "offload", "inexact", "inexact nested")
 _CHUNKS_WHEN_NESTED = 8
+_NEGLIGIBLE_SHARE = 0.002
 
 
 class Plan(NamedTuple):
@@ -63,7 +64,7 @@ def plans_for(
     if may_accumulate:
         plans += [Plan(micro_batch_size=size) for size in sizes]
     elif step.model.ranks_sharing_a_batch == 1 and analysis.chunkable():  # chunks would repeat their collectives
-        plans += [Plan("chunk", chunk_size=size) for size in sizes]
+        plans += [Plan("chunk", chunk_size=size) for size in _chunk_sizes(sizes, batch, analysis)]
     savings = []
     if step.is_training and can_checkpoint_any(models, is_nested=False):
         savings.append(base._replace(stage="checkpoint", checkpoints="outermost"))
@@ -80,6 +81,14 @@ def plans_for(
             each._replace(stage="inexact nested", micro_batch_size=sizes[-1], chunk_size=None) for each in savings[-1:]
         ]
     return plans
+
+
+def _chunk_sizes(sizes: list[int], batch: Batch, analysis: Analysis) -> Iterator[int]:
+    """Down to the first whose memory is negligible beside the rest of the step. Each halving doubles the calls."""
+    for size in sizes:
+        yield size
+        if 0 < size * analysis.bytes_in_chunk(1) < _NEGLIGIBLE_SHARE * analysis.bytes_outside_chunks(batch.rows):
+            return
 
 
 @contextmanager

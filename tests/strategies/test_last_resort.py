@@ -19,7 +19,7 @@ from tests.checks import assert_identical, assert_within_rounding, gradients, lo
 from tests.guard.twins import Twins, batch_of, classify, mlp
 from tests.rigs import card, referee
 from tests.strategies import kinds
-from tests.workloads import MiB
+from tests.workloads import MiB, contrastive_loss
 
 
 def root(model, batch):
@@ -45,6 +45,19 @@ def test_exact_raises_or_skips_instead():
         twins.step(batch_of(8))
     assert_identical(state_of(twins.model), before)
     assert Twins(loss=root, limit=4, exact=True, on_unfit="skip").step(batch_of(8)) is None
+
+
+@pytest.mark.referee
+def test_chunks_stop_shrinking_where_that_frees_next_to_nothing():
+    model, rows = mlp(), []
+    model[0].register_forward_pre_hook(lambda _, inputs: rows.append(len(inputs[0])))
+    step = autobatch.train_step(model, exact=True)(lambda batch: contrastive_loss(model(batch[0]), None))
+    with referee.capacity(referee.live() + 32 * MiB), pytest.raises(autobatch.NothingFitsError) as raised:
+        step(batch_of(4096))  # the loss alone takes 64 MiB
+    tried = [trial.batch_size for trial in raised.value.report.trials]
+    assert 2048 in tried
+    assert min(tried) >= 64
+    assert len(rows) < 256
 
 
 def masked(model, batch):

@@ -94,18 +94,18 @@ def _candidates(small: Trace, large: Trace) -> Iterator[tuple[nn.Module, list[Mo
             yield module, smalls, larges
 
 
-def bytes_outside(chunkable: Collection[nn.Module], small: Trace, large: Trace, sizes: Sizes, batch_size: int) -> float:
-    """About the most that the rest of the step, the loss above all, holds for a whole batch, with its gradients."""
+def bytes_by_rows(
+    chunkable: Collection[nn.Module], small: Trace, large: Trace, sizes: Sizes, rows: int, *, in_chunks: bool
+) -> float:
+    """About the most that this many rows hold, with their gradients: in these modules, or in the rest of the step."""
     total = 0.0
     calls = [call for call in large.calls if call.module in chunkable and call.stop is not None]
     inside = {position for call in calls for position in range(call.start, (call.stop or 1) - 1)}
-    outside = {op.key: op for position, op in enumerate(large.ops) if position not in inside}
+    counted = {op.key: op for position, op in enumerate(large.ops) if (position in inside) == in_chunks}
     for op in small.ops:
-        for few, more in zip(op.outputs, outside[op.key].outputs, strict=False) if op.key in outside else ():
+        for few, more in zip(op.outputs, counted[op.key].outputs, strict=False) if op.key in counted else ():
             row_axes = sum(a != b for a, b in zip(few.shape, more.shape, strict=False))
-            total += (
-                bool(row_axes) * math.prod(more.shape) * more.dtype.itemsize * (batch_size / sizes.large) ** row_axes
-            )
+            total += bool(row_axes) * math.prod(more.shape) * more.dtype.itemsize * (rows / sizes.large) ** row_axes
     return 2 * total
 
 

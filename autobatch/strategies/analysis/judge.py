@@ -5,7 +5,7 @@ from __future__ import annotations
 import math
 from collections.abc import Callable
 from dataclasses import dataclass, field, replace
-from functools import cache
+from functools import cache, partial
 
 import torch
 from torch import nn
@@ -23,7 +23,7 @@ from autobatch.strategies.analysis.chunkable import (
     CallKey,
     Chunking,
     Signature,
-    bytes_outside,
+    bytes_by_rows,
     find_chunkable,
     works_on_models_outputs,
 )
@@ -55,7 +55,8 @@ class Analysis:
     chunkable: Callable[[], dict[nn.Module, dict[Signature, Chunking]]] = dict
     mixing: Callable[[], dict[CallKey, Reason]] = dict  # why chunks could change these calls' outputs
     has_chunked: bool = False  # whether a batch has run in chunks by this analysis
-    bytes_outside_chunks: Callable[[int], float] = float
+    bytes_in_chunk: Callable[[int], float] = float  # of this many rows
+    bytes_outside_chunks: Callable[[int], float] = float  # for a batch of this many rows, in the loss above all
     min_rows: int = 1
     max_rows: float = math.inf  # a batch with more may run code that was not seen
     runs_eagerly: bool = False  # because a denominator or a branch would be hidden in compiled code
@@ -108,7 +109,9 @@ def judge(
             Reason("it draws from Python's or NumPy's generator, and the value may apply to all rows")
         )
     analysis.chunkable, analysis.has_finished, analysis.hidden_write = chunkable, True, large.hidden_write
-    analysis.bytes_outside_chunks = lambda rows: bytes_outside(chunkable(), traces[1], traces[2], sizes, rows)
+    held = cache(lambda rows, **where: bytes_by_rows(chunkable(), traces[1], traces[2], sizes, rows, **where))
+    analysis.bytes_in_chunk = partial(held, in_chunks=True)
+    analysis.bytes_outside_chunks = partial(held, in_chunks=False)
     changes = _state_reasons(step, runs, state)
     doubts, analysis.operators = [*changes, *reader.reasons], len(large.trace.ops)
     if not _reaches_the_model(small, large):

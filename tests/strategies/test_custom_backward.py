@@ -190,7 +190,8 @@ def test_other_threads_keep_their_reentrant_checkpoints():
     nodes, calls = [], []
 
     def run():
-        nodes.append(checkpoint(torch.tanh, torch.ones(1, requires_grad=True), use_reentrant=True).grad_fn.name())
+        output = checkpoint(torch.tanh, torch.ones(1, requires_grad=True), use_reentrant=True)
+        nodes.append(type(output.grad_fn).__name__)
 
     with reentrant_checkpoints_inlined(lambda: calls.append(None)):
         run()

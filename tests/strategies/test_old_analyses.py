@@ -50,9 +50,10 @@ def before_and_after(loss, before, after):
     return [lambda y, is_late=is_late: loss(y, is_late) for is_late in [False] * before + [True] * after]
 
 
+# These index where they could branch: from Python 3.12, each branch may get its own copy of a call, and that is seen.
 CHANGES = {
     "an offset": (lambda y, is_late: y.square().sum() / (len(y) + 3 * is_late), "`div`"),
-    "a sum to a mean": (lambda y, is_late: y.square().sum() / (len(y) if is_late else 1), "divided in another way"),
+    "a sum to a mean": (lambda y, is_late: y.square().sum() / (1, len(y))[is_late], "divided in another way"),
     "a clamp": (lambda y, is_late: y.sum() / (y > -9).sum().clamp(min=1 + 99 * is_late), "divided in another way"),
     "a slice": (lambda y, is_late: y[: 8 if is_late else None].square().mean(), "`slice`"),
     "a transpose": (lambda y, is_late: (y, y.t())[is_late].softmax(1).square().mean(), "`_softmax`"),
@@ -116,10 +117,10 @@ def warnings_after_chunks(change, before, after, loss=torch.std):
 
 
 MODULE_CHANGES = {
-    "a divisor": (lambda y, is_late: y / (len(y) if is_late else 2), "Changing depends on"),
+    "a divisor": (lambda y, is_late: y / (2, len(y))[is_late], "Changing depends on"),
     "an offset": (lambda y, is_late: y / (is_late * len(y) + 3), "`div`"),
     "a shifted copy": (lambda y, is_late: (y, torch.cat([y[1:], y[:1]]))[is_late] * y, "`slice`"),
-    "a threshold": (lambda y, is_late: y * (1 + (len(y) > (8 if is_late else 99))), "depends on the number of rows"),
+    "a threshold": (lambda y, is_late: y * (1 + (len(y) > (99, 8)[is_late])), "depends on the number of rows"),
 }
 
 

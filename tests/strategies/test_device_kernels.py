@@ -1,6 +1,7 @@
 """The strategies on layers for which a GPU has kernels of its own. The CPU's runs show that the checks can pass."""
 
 import copy
+from queue import SimpleQueue
 from types import SimpleNamespace
 
 import pytest
@@ -8,8 +9,9 @@ import torch
 from torch import nn
 
 import autobatch
+from autobatch.state.rng import default_generator_of
 from autobatch.testing import inject_oom
-from tests.checks import assert_within_rounding, gradients, logged, seed_everything
+from tests.checks import assert_identical, assert_within_rounding, gradients, logged, seed_everything
 from tests.rigs import card
 from tests.strategies import kinds
 
@@ -120,9 +122,15 @@ def test_masks_that_torchs_own_checkpoint_loses_are_drawn_again(device, has_auto
         first = Moves() if "host" in layer else Recurrent(nn.GRU, num_layers=2, dropout=0.5)
         return nn.Sequential(first, nn.Linear(16, 16))
 
-    blocks, seen = nn.ModuleList(block() for _ in range(2)).to(device), []
+    blocks, seen = (
+        nn.ModuleList(block() for _ in range(2)).to(device),
+        SimpleQueue(),
+    )  # a recomputation leaves no trace in a list
     batch = SimpleNamespace(x=torch.randn(8, 5, 16).to("cpu" if "host" in layer else device))
-    blocks[1][1].register_forward_pre_hook(lambda _, inputs: seen.append(inputs[0].detach().clone()))
+
+    @blocks[1][1].register_forward_pre_hook
+    def record(_, inputs):
+        seen.put((inputs[0].detach(), default_generator_of(inputs[0].device).get_state()))
 
     @torch.autocast(device, torch.bfloat16, enabled=has_autocast)
     def loss(batch):
@@ -136,8 +144,10 @@ def test_masks_that_torchs_own_checkpoint_loses_are_drawn_again(device, has_auto
     else:
         autobatch.checkpoint_activations(blocks)
         loss(batch).backward()
+    *_, (forwards_input, state), (_, state_again) = (seen.get() for _ in range(seen.qsize()))
+    assert_identical(state_again, state)
     plain = copy.deepcopy(blocks[1][1])
     with torch.autocast(device, torch.bfloat16, enabled=has_autocast):
-        from_forwards_input = plain(seen[0]).square().mean()
-    from_forwards_input.backward()
+        expected = plain(forwards_input).square().mean()
+    expected.backward()
     assert_same_gradients(blocks[1][1], plain, has_autocast)

@@ -74,7 +74,9 @@ def check_sweep(name, count):
 
 
 @pytest.mark.ranks(2)
-@pytest.mark.parametrize("name", ["ddp", "fsdp1", "fsdp1-prefetch", "fsdp2", TENSOR_PARALLEL])
+@pytest.mark.parametrize(
+    "name", ["ddp", "ddp-static", "ddp-unused", "fsdp1", "fsdp1-prefetch", "fsdp2", TENSOR_PARALLEL]
+)
 def test_any_operator_may_fail_on_one_rank(name):
     check_sweep(name, 10)
 

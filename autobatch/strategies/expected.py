@@ -16,6 +16,7 @@ from autobatch.strategies.analysis.sites import Site
 MOVES = operators.COPIES | operators.RESHAPES | operators.PERMUTATIONS | operators.UNINITIALIZED
 MOVES |= {"slice", "select", "expand", "cat", "unbind", "as_strided", "set", "export", "written through a view"}
 MOVES |= operators.WAITS | {"_c10d_functional::all_reduce", operators.WRITTEN_OUTSIDE}
+MOVES |= {"_cudnn_init_dropout_state"}  # it runs, with a new seed, whenever the generator has been set
 # A line of code, with the mode of its operator. None is the line that called a module, whichever that was.
 Place = tuple[Site | None, object]
 # An operator's line, its name, and which of its arguments are tensors.

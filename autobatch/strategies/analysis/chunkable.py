@@ -12,6 +12,7 @@ from torch import nn
 
 from autobatch.data.structure import Path
 from autobatch.distributed.model import holds_sharded_units, is_wrapper_module
+from autobatch.strategies.analysis import operators
 from autobatch.strategies.analysis.dataflow import Dataflow
 from autobatch.strategies.analysis.full_size import Dependence
 from autobatch.strategies.analysis.pair import Sizes
@@ -154,7 +155,9 @@ def _chunking(
     has_written = any(large.start <= position < large.stop for position in flow.large.state_writes)
     if has_escaped or has_written or large.has_changed_inputs or not outputs:
         return None
-    places, axes = places_of(ops, caller=large.caller), axes_of(op for op in ops if op.key[0] != large.caller)
+    # cuDNN draws a seed only in a module's first call, which must still count as the same way of calling it.
+    own = (op for op in ops if op.key[0] != large.caller and op.name not in operators.CUDNN_SEEDING)
+    places, axes = places_of(ops, caller=large.caller), axes_of(own)
     unused = unused_operators(ops, flow.values, (large.outputs[path] for path in returned.values()))
     return Chunking(inputs, outputs, Expected(places, first_time_only, flow.varying(), axes, unused=unused))
 

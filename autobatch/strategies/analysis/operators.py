@@ -30,6 +30,7 @@ FACTORIES = _names(
 SHAPE_COMPARISONS = _names("is_same_size _has_same_storage_numel")
 UNINITIALIZED = _names("empty empty_like new_empty empty_strided new_empty_strided")
 RANDOM_FACTORIES = _names("rand randn randint rand_like randn_like randint_like uniform exponential random geometric")
+CUDNN_SEEDING = _names("empty random _local_scalar_dense _cudnn_init_dropout_state")
 OVERWRITES = _names("copy fill zero uniform exponential random geometric")
 # Beside those that torch tags as pointwise.
 POINTWISE = _names(

@@ -111,16 +111,15 @@ class Recompute:
         state = ModuleState(
             [*modules, *outer], self.changing, others, with_weights=self.is_checked and not self.is_sharded
         )
-        given_on = _devices_of(tensors)
-        owned_on = _devices_of(p for module in modules for p in module.parameters(False))
+        parameters = [each for module in modules for each in module.parameters(recurse=False)]
+        given_on, owned_on = _devices_of(tensors), _devices_of(parameters)
         kept = _Kept(template, state, RandomGenerators(owned_on - given_on, [*held, *others]))
         checkpoints = _current.get() or Checkpoints()
         checkpoints.kept.add(kept)
         restore_generators = kept.generators.save()
         weights = [
             (each, version_of(each))
-            for module in modules
-            for each in module.parameters(recurse=False)
+            for each in parameters
             if each.requires_grad and self.is_checked and not self.is_sharded
         ]
         inputs = [(tensor, version_of(tensor)) for tensor in tensors if not tensor.is_inference()]

@@ -90,7 +90,7 @@ def ignored_labels(model, batch):
 
 @kind("accumulate")
 def class_weights_and_smoothing(model, batch):
-    weight = torch.arange(1.0, CLASSES + 1).to(batch["x"])
+    weight = torch.arange(1.0, CLASSES + 1)
     return F.cross_entropy(model(batch["x"]).transpose(1, 2), batch["labels"], weight, label_smoothing=0.1)
 
 
@@ -206,7 +206,7 @@ def gradient_penalty(model, batch):
 
 @kind("accumulate")
 def under_autocast(model, batch):
-    with torch.autocast(batch["x"].device.type, torch.bfloat16):
+    with torch.autocast("cpu", torch.bfloat16):
         return own_mask(model, batch)
 
 
@@ -332,7 +332,7 @@ def softmax_over_rows(model, batch):
 @kind("chunk")
 def covariance(model, batch):
     embedding = model(batch["x"]).mean(1)
-    return (embedding.T @ embedding / len(embedding) - torch.eye(CLASSES).to(embedding)).square().sum()
+    return (embedding.T @ embedding / len(embedding) - torch.eye(CLASSES)).square().sum()
 
 
 @kind("chunk")
@@ -343,7 +343,7 @@ def entropy_of_the_mean(model, batch):
 
 @kind("chunk")
 def discounted_by_place(model, batch):
-    return (each_token(model, batch).mean(1) * 0.95 ** torch.arange(len(batch["x"]), device=batch["x"].device)).mean()
+    return (each_token(model, batch).mean(1) * 0.95 ** torch.arange(len(batch["x"]))).mean()
 
 
 @kind("chunk")
@@ -366,8 +366,8 @@ def statistic_through_item(model, batch):
 
 @kind("chunk")
 def statistic_through_numpy(model, batch):
-    counts = numpy.bincount(batch["y"].cpu().numpy().ravel(), minlength=CLASSES) + 1
-    weight = torch.tensor(counts.max() / counts, dtype=torch.float32, device=batch["x"].device) ** 4
+    counts = numpy.bincount(batch["y"].numpy().ravel(), minlength=CLASSES) + 1
+    weight = torch.tensor(counts.max() / counts, dtype=torch.float32) ** 4
     return (each_token(model, batch) * weight[batch["y"]]).mean()
 
 
@@ -375,7 +375,7 @@ def statistic_through_numpy(model, batch):
 def ranks_through_python(model, batch):
     rewards = batch["reward"].tolist()
     is_best = torch.tensor([reward >= sorted(rewards)[len(rewards) // 2] for reward in rewards])
-    return (each_token(model, batch).mean(1) * is_best.to(batch["x"].device)).mean()
+    return (each_token(model, batch).mean(1) * is_best).mean()
 
 
 @kind("chunk")
@@ -429,8 +429,8 @@ class HiddenRoot(torch.autograd.Function):
     @staticmethod
     def forward(context, x):
         context.save_for_backward(x, root := torch.empty(()))
-        root.numpy()[()] = numpy.sqrt(numpy.square(x.detach().cpu().numpy()).mean())
-        return root.to(x.device, copy=True)
+        root.numpy()[()] = numpy.sqrt(numpy.square(x.detach().numpy()).mean())
+        return root.clone()
 
     @staticmethod
     def backward(context, gradient):

@@ -122,10 +122,8 @@ def test_masks_that_torchs_own_checkpoint_loses_are_drawn_again(device, has_auto
         first = Moves() if "host" in layer else Recurrent(nn.GRU, num_layers=2, dropout=0.5)
         return nn.Sequential(first, nn.Linear(16, 16))
 
-    blocks, seen = (
-        nn.ModuleList(block() for _ in range(2)).to(device),
-        SimpleQueue(),
-    )  # a recomputation leaves no trace in a list
+    blocks = nn.ModuleList(block() for _ in range(2)).to(device)
+    seen = SimpleQueue()  # a recomputation leaves no trace in a list
     batch = SimpleNamespace(x=torch.randn(8, 5, 16).to("cpu" if "host" in layer else device))
 
     @blocks[1][1].register_forward_pre_hook

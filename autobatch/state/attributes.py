@@ -2,9 +2,9 @@
 
 from __future__ import annotations
 
-import operator
-from collections import Counter, OrderedDict, defaultdict, deque
+from collections import deque
 from collections.abc import Iterable, Iterator
+from itertools import chain
 from typing import Any
 
 from torch import Tensor, nn
@@ -12,12 +12,13 @@ from torch.nn.parameter import is_lazy
 
 from autobatch.memory.storages import PLAIN_TENSORS, dense_parts, is_leaf
 from autobatch.state.arrays import is_ndarray
+from autobatch.state.containers import CONTAINERS, MAPPINGS, SavedContainers, contents_of, refill, values_of
 from autobatch.state.detaching import detached_copies, has_graph
 from autobatch.state.reachable import MOST_ITEMS, objects_near
 from autobatch.state.wrapper_attributes import attributes_of
 
-CONTAINERS = frozenset({dict, OrderedDict, defaultdict, Counter, list, deque, set})
 _SCALARS = frozenset({int, float, bool, str, type(None)})
+_FOLLOWED = CONTAINERS | {tuple}
 
 
 class SavedAttributes:
@@ -33,7 +34,7 @@ class SavedAttributes:
         self._is_deep = is_deep
         self._seen: dict[int, object] = {}
         self._attributes: list[tuple[object, str, object]] = []
-        self._containers: list[tuple[Any, Any]] = []
+        self._containers = SavedContainers()
         self._lengths: list[tuple[Any, int]] = []
         self._data: list[tuple[Tensor, Tensor]] = []
         self._assignable: dict[int, tuple[Tensor, Tensor]] = {}
@@ -59,7 +60,7 @@ class SavedAttributes:
 
     def add_tables(self, tables: list[Any]) -> None:
         """Save these mappings, but not what their values hold."""
-        self._containers += [(table, table.copy() if type(table) is dict else dict(table.items())) for table in tables]
+        self._containers.add(tables)
 
     def add_data_of(self, tensors: Iterable[Any]) -> None:
         """Save which memory these tensors view, which an assignment to `.data` changes without writing to any."""
@@ -73,25 +74,32 @@ class SavedAttributes:
     def add_containers_of(self, earlier: SavedAttributes) -> None:
         """Save all that restoring `earlier` would take out of a container, however long that is."""
         grown = [each for each, length in earlier._lengths if len(each) > length]
-        changed = [each for each, saved in earlier._containers if type(each) in CONTAINERS and _differ(each, saved)]
-        self._containers += [(each, each.copy()) for each in (*grown, *changed)]
+        self._containers.add(grown + [each for each, _ in earlier._containers.changed() if type(each) in CONTAINERS])
         self.add(earlier.met())
 
     def add(self, values: Iterable[Any]) -> None:
+        while followed := self._add_level(values):
+            self._containers.add([each for each in followed if type(each) is not tuple])
+            values = list(chain.from_iterable(each.values() if type(each) in MAPPINGS else each for each in followed))
+
+    def _add_level(self, values: Iterable[Any]) -> list[Any]:
+        """Returns the containers and tuples among them that are still to be followed."""
+        followed, seen = [], self._seen
         for value in values:
-            if (kind := type(value)) in _SCALARS or id(value) in self._seen:
+            if (kind := type(value)) in _SCALARS or id(value) in seen:
                 continue
-            if not (is_tensor := isinstance(value, Tensor)) and kind not in CONTAINERS and kind is not tuple:
-                self.arrays += [value] if is_ndarray(value) else []
-                continue
-            self._seen[id(value)] = value
-            if is_tensor:
+            if kind in _FOLLOWED:
+                seen[id(value)] = value
+                if self._is_deep or len(value) <= MOST_ITEMS or kind is deque:
+                    followed.append(value)
+                elif kind not in (set, tuple):
+                    self._lengths.append((value, len(value)))
+            elif isinstance(value, Tensor):
+                seen[id(value)] = value
                 self._add_tensor(value)
-            elif not self._is_deep and len(value) > MOST_ITEMS and kind is not deque:
-                self._lengths += [] if kind in (set, tuple) else [(value, len(value))]
-            else:
-                self._containers += [] if kind is tuple else [(value, value.copy())]
-                self.add(value.values() if isinstance(value, dict) else value)
+            elif is_ndarray(value):
+                self.arrays.append(value)
+        return followed
 
     def _add_tensor(self, tensor: Tensor) -> None:
         if is_leaf(tensor):
@@ -102,13 +110,13 @@ class SavedAttributes:
 
     def changes(self) -> Iterator[tuple[Any, Any, Any]]:
         """The key, old value and new value of each entry that differs. A list or a set counts as one entry."""
-        for container, saved in self._containers:
+        for container, saved in self._containers.changed():
             if isinstance(saved, dict):
                 pairs = ((key, saved.get(key), value) for key, value in container.items())
                 yield from ((key, old, new) for key, old, new in pairs if old is not new)
                 yield from ((key, old, None) for key, old in saved.items() if key not in container)
-            elif _differ(container, saved):
-                yield None, _contents(saved), _contents(container)
+            else:
+                yield None, contents_of(saved), contents_of(container)
         yield from ((None, [], [None]) for container, length in self._lengths if len(container) != length)
 
     def detach_replaced(self, written: Iterable[Tensor]) -> None:
@@ -117,27 +125,25 @@ class SavedAttributes:
         A graph that holds this object would otherwise hold the last step's graph, and so every step's. `written`
         are the tensors that have been changed in place.
         """
-        changed = [(container, saved) for container, saved in self._containers if _differ(container, saved)]
+        changed = self._containers.changed()
         present = _values_by_id(container for container, _ in changed)
-        replaced = [x for _, saved in changed for x in _values(saved) if id(x) not in present and has_graph(x)]
+        replaced = [x for _, saved in changed for x in values_of(saved) if id(x) not in present and has_graph(x)]
         if not replaced:
             return
         inside = {id(x) for each in objects_near(replaced) for x in (each, getattr(each, "__dict__", each))}
         if any(id(each) in inside for each in (*written, *(container for container, _ in changed))):
             return  # it was also changed in place, so a copy is not what was saved
-        outside = (container for container, _ in self._containers if id(container) not in inside)
+        outside = (each for each in self._containers.containers() if id(each) not in inside)
         copies = detached_copies(replaced, shared=_values_by_id(outside))
         for _, saved in changed:
-            values = [copies.get(id(value), value) for value in _values(saved)]
-            _refill(saved, dict(zip(saved, values, strict=True)) if isinstance(saved, dict) else values)
-        self._containers = [entry for entry in self._containers if id(entry[0]) not in copies]
+            values = [copies.get(id(value), value) for value in values_of(saved)]
+            refill(saved, dict(zip(saved, values, strict=True)) if isinstance(saved, dict) else values)
+        self._containers.discard(copies)
         self._seen = {key: value for key, value in self._seen.items() if key not in copies}
         self.add(copies.values())
 
     def restore(self) -> None:
-        for container, saved in self._containers:
-            if _differ(container, saved):  # torch.compile guards on these dictionaries, so the others are left alone
-                _refill(container, saved)
+        self._containers.restore()
         for container, length in self._lengths:
             while len(container) > length:
                 container.popitem() if isinstance(container, dict) else container.pop()
@@ -158,35 +164,8 @@ def is_other_data(tensor: Tensor, data: Tensor) -> bool:
     return is_comparable and _placement(tensor) != _placement(data)
 
 
-def _differ(container: Any, saved: Any) -> bool:
-    if type(container) in CONTAINERS and not (container or saved):  # as most of a module's tables of hooks are
-        return False
-    now, before = _contents(container), _contents(saved)
-    return len(now) != len(before) or not all(map(operator.is_, now, before))
-
-
-def _values(container: Any) -> list[Any]:
-    return list(container.values() if hasattr(container, "keys") else container)
-
-
 def _values_by_id(containers: Iterable[Any]) -> dict[int, object]:
-    return {id(value): value for container in containers for value in _values(container)}
-
-
-def _contents(container: Any) -> list[Any]:
-    if type(container) is set:  # its copy may have another order
-        return sorted(container, key=id)
-    return [*container.keys(), *container.values()] if hasattr(container, "keys") else list(container)
-
-
-def _refill(container: Any, saved: Any) -> None:
-    if hasattr(container, "clear"):  # a scripted module's table of buffers has not
-        container.clear()
-    if isinstance(saved, dict):
-        for key, value in saved.items():
-            container[key] = value
-    else:
-        container.update(saved) if isinstance(container, set) else container.extend(saved)
+    return {id(value): value for container in containers for value in values_of(container)}
 
 
 def _placement(tensor: Tensor) -> list[object]:

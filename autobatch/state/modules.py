@@ -27,11 +27,14 @@ _TOTAL_ELEMENTS = 1024  # a larger tensor with a graph is an activation, which i
 def save_attributes(modules: Collection[nn.Module], *, with_weights: bool = False) -> SavedAttributes:
     """Which values the modules hold, but not the contents of their tensors."""
     attributes, flattened = SavedAttributes(is_deep=False), flattened_weights_in(modules)
+    tables, values = [], []
     for module in modules:
-        tables = [attributes_of(module), *([own_parameters_of(module)] if with_weights else [])]
-        attributes.add_tables([without(table, flattened.get(module)) for table in tables])
-        attributes.add_tables([own_buffers_of(module), *filter(None, [submodules_of(module)])])
-        attributes.add([*own_attributes_of(module).values(), *own_buffers_of(module).values()])
+        own = [attributes_of(module), *([own_parameters_of(module)] if with_weights else [])]
+        tables += [without(table, flattened.get(module)) for table in own]
+        tables += [own_buffers_of(module), *filter(None, [submodules_of(module)])]
+        values += [*own_attributes_of(module).values(), *own_buffers_of(module).values()]
+    attributes.add_tables(tables)
+    attributes.add(values)
     return attributes
 
 

@@ -19,7 +19,7 @@ from torch.optim.lr_scheduler import LRScheduler
 
 from autobatch.memory.storages import storages_of
 from autobatch.state.arrays import SavedArrays, has_own_memory, is_ndarray
-from autobatch.state.attributes import CONTAINERS
+from autobatch.state.containers import CONTAINERS
 from autobatch.state.inventory import Inventory, own_attributes_of
 from autobatch.state.named import methods_of
 from autobatch.state.optimizers import parameters_of, state_of

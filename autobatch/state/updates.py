@@ -11,8 +11,9 @@ import torch
 from torch import Tensor
 from torch.optim import Optimizer
 
-from autobatch.state.attributes import CONTAINERS, SavedAttributes
+from autobatch.state.attributes import SavedAttributes
 from autobatch.state.backup import Backup
+from autobatch.state.containers import CONTAINERS
 
 _PLAIN = (Tensor, Number, str, torch.dtype, torch.device, type(None))
 

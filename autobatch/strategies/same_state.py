@@ -9,7 +9,7 @@ from typing import Any
 from torch import Tensor, nn
 
 from autobatch.data.structure import tensors_in
-from autobatch.state.attributes import CONTAINERS
+from autobatch.state.containers import CONTAINERS
 from autobatch.state.inventory import is_metric
 from autobatch.state.reachable import MOST_ITEMS
 from autobatch.state.requires_grad import SavedRequiresGrad

@@ -23,7 +23,7 @@ from autobatch.state.containers import CONTAINERS
 from autobatch.state.inventory import Inventory, own_attributes_of
 from autobatch.state.named import methods_of
 from autobatch.state.optimizers import parameters_of, state_of
-from autobatch.state.reachable import is_infrastructure, referents_of
+from autobatch.state.reachable import OBJECTS_PER_MODULE, is_infrastructure, referents_of
 from autobatch.state.variables import SavedVariables
 from autobatch.torch_internals import forward_hooks_of, version_of
 
@@ -139,7 +139,7 @@ def _reachable(
     }
     level = [_Node(module, belongs_to_model=True, is_in_module=True) for module in inventory.modules]
     level += [_Node(batch, is_in_batch=True), *(_Node(root) for root in roots or () if _is_followed(root))]
-    nodes: dict[int, _Node] = {}
+    nodes, most = dict[int, _Node](), _MOST_OBJECTS + OBJECTS_PER_MODULE * len(inventory.modules)
     for _ in range(_DEPTH + 1):
         following = []
         for node in level:
@@ -148,7 +148,7 @@ def _reachable(
                 nodes[key].holders += node.holders
             elif key not in optimizers_own and (kinds is None or _kind_of(node.thing) in kinds):
                 nodes[key] = node
-                if node.is_in_batch or len(nodes) < _MOST_OBJECTS:
+                if node.is_in_batch or len(nodes) < most:
                     following += _nodes_below(node, follows_functions=roots is not None)
         level = following
     return nodes

@@ -18,22 +18,23 @@ from torch.optim import Optimizer
 _DEPTH, _SHALLOW_DEPTH = 8, 2
 MOST_ITEMS = 256  # a longer container is data, not a collection of models
 _MOST_OBJECTS = 100_000
+# Allowed on top of such a limit, or the tables and weights of a model with many experts would use it up.
+OBJECTS_PER_MODULE = 16
 _STATELESS = (str, bytes, int, float, type, types.ModuleType, types.NoneType)
 
 
 def objects_near(roots: Iterable[object], *, is_shallow: bool = False) -> list[object]:
     """The roots and what they refer to. A shallow search, for every step, does not enter modules or optimizers."""
     seen: dict[int, object] = {}
-    level = list(roots)
+    level, most = list(roots), _MOST_OBJECTS
     for _ in range(_SHALLOW_DEPTH + 1 if is_shallow else _DEPTH + 1):
         following: list[object] = []
         for thing in level:
-            if (
-                id(thing) in seen
-                or type(thing) in weakref.ProxyTypes
-                or isinstance(thing, _STATELESS)
-                or len(seen) >= _MOST_OBJECTS
-            ):
+            if id(thing) in seen or type(thing) in weakref.ProxyTypes or isinstance(thing, _STATELESS):
+                continue
+            if isinstance(thing, nn.Module):
+                most += OBJECTS_PER_MODULE
+            elif len(seen) >= most:
                 continue
             seen[id(thing)] = thing
             if isinstance(thing, (nn.Module, Optimizer)):

@@ -9,8 +9,8 @@ from torch import nn
 from torch.utils.data import DataLoader
 
 import autobatch
-from autobatch.testing import inject_oom
 from tests.checks import assert_identical, state_of
+from tests.guard.test_failures import FRAGMENTED
 
 
 class Expert(nn.Linear):
@@ -53,9 +53,16 @@ def test_a_search_puts_back_what_lies_beyond_them(crowded):
 
 def test_a_retry_puts_back_what_lies_beyond_them(crowded):
     model, norm, loss = crowded
-    with inject_oom(model, phase="backward") as injected:
-        autobatch.train_step(model, exact=True)(loss)(torch.randn(8, 4))
-    assert injected.fired
+    step = autobatch.train_step(model, exact=True)(loss)
+    errors = [torch.OutOfMemoryError(FRAGMENTED)]  # after which the batch is tried whole again
+
+    def fail(_):
+        if errors:
+            raise errors.pop()
+
+    norm.weight.register_hook(fail)
+    step(torch.randn(8, 4))
+    assert (step.stats.recoveries, step.strategy) == (1, "whole")
     assert (model.experts[-1].router.load.total, norm.num_batches_tracked) == (1, 1)
 
 

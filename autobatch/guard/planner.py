@@ -7,6 +7,7 @@ import math
 from collections.abc import Callable
 from functools import partial
 from typing import NamedTuple
+from weakref import WeakKeyDictionary
 
 from autobatch.data.micro_batches import Batch
 from autobatch.distributed.coordinator import Coordinator
@@ -23,8 +24,10 @@ from autobatch.recovery.failure import Failure
 from autobatch.recovery.oom import Cause
 from autobatch.report import Trial
 from autobatch.settings import GuardSettings
+from autobatch.state.inventory import Inventory
 from autobatch.step.base import Step
 from autobatch.strategies.analysis.judge import Analysis
+from autobatch.strategies.checkpoint import checkpoint_depth
 from autobatch.strategies.errors import ChangesInput, NeedsCountsFirst, StaleAnalysis, is_from_recomputing
 from autobatch.strategies.plan import STAGES, WHOLE, Plan, plans_for
 
@@ -64,6 +67,7 @@ class Planner:
         memory, limit = step.model.memory, settings.memory_limit
         is_forecast = limit is not None and memory.device.type == "cpu"
         self._forecasts = Forecasts(step, limit.in_bytes(memory.total_bytes())) if limit and is_forecast else None
+        self._checkpoint_depths = WeakKeyDictionary[Inventory, int]()  # finding one walks all modules many times
         self.may_any_rank_split, self._counts_first = True, False
         self._refusal, self._pause, self._next_pause = "", 0, 0  # accumulation pauses after it was refused
 
@@ -228,14 +232,15 @@ class Planner:
     def _plans(self, progress: Progress) -> list[Plan]:
         if progress.analysis is None:
             return [WHOLE]
-        models, options = self._saver.inventory().outermost_modules(), {"may_be_inexact": not self._settings.exact}
+        if (inventory := self._saver.inventory()) not in self._checkpoint_depths:
+            self._checkpoint_depths[inventory] = checkpoint_depth(inventory.outermost_modules())
         return plans_for(
             self._step,
             progress.batch,
             progress.analysis,
-            models,
+            self._checkpoint_depths[inventory],
             may_accumulate=self._may_accumulate(progress),
-            **options,
+            may_be_inexact=not self._settings.exact,
         )
 
     def record_failure(

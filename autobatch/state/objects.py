@@ -5,11 +5,11 @@ from __future__ import annotations
 import threading
 import types
 from argparse import Namespace
-from collections import deque
+from collections import defaultdict, deque
 from collections.abc import Collection, Hashable, Iterable
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from functools import lru_cache, partial
-from itertools import accumulate
+from itertools import accumulate, islice
 from typing import Any
 
 from torch import Tensor, UntypedStorage, nn
@@ -38,15 +38,26 @@ _LEFT_ALONE = (Tensor, nn.Module, Optimizer, LRScheduler, GradScaler, threading.
 _TRAINING_LOOPS = ("lightning", "lightning_fabric", "pytorch_lightning", "accelerate")
 
 
-@dataclass
+@dataclass(slots=True)
 class _Node:
-    """An object, with the ids of those that refer to it. References to them could form cycles, and hold memory."""
+    """An object, and where it was found."""
 
     thing: Any
-    holders: list[int] = field(default_factory=list)
     belongs_to_model: bool = False  # an object that a module holds, or one of that object's containers
     is_in_batch: bool = False
     is_in_module: bool = False  # a module or one of its plain containers, which `SavedAttributes` saves
+
+    def below(self, thing: Any) -> _Node:
+        """The node of something that this object holds."""
+        is_data = not isinstance(thing, _CODE)
+        is_near = isinstance(self.thing, (nn.Module, *_COLLECTIONS)) or isinstance(thing, _COLLECTIONS)
+        is_plain = type(thing) in CONTAINERS or type(thing) is tuple
+        return _Node(
+            thing,
+            belongs_to_model=self.belongs_to_model and is_data and is_near,
+            is_in_batch=self.is_in_batch and is_data,
+            is_in_module=self.is_in_module and is_plain,
+        )
 
 
 class SavedObjects:
@@ -73,7 +84,7 @@ class SavedObjects:
         keeps_updates: bool = False,
     ) -> None:
         self.is_complete, near_ids = kinds is None, set(map(id, near))
-        self._nodes = _reachable(inventory, roots, batch, kinds)
+        self._nodes, self._references = _reachable(inventory, roots, batch, kinds)
         self._saved = {
             key: SavedVariables([node.thing], with_counters=node.belongs_to_model)
             for key, node in self._nodes.items()
@@ -104,9 +115,9 @@ class SavedObjects:
     def restore(self) -> None:
         # A flag in an object above a change, or an index in a container beside it, may describe what has changed.
         changed = self._changed_and_above()
+        beside = {held for holder, held in self._references if holder in changed}
         for key, saved in self._saved.items():
-            node = self._nodes[key]
-            if key in changed or (isinstance(node.thing, _COLLECTIONS) and not changed.isdisjoint(node.holders)):
+            if key in changed or (key in beside and isinstance(self._nodes[key].thing, _COLLECTIONS)):
                 saved.restore(only_results=False)
         self._arrays.restore()
 
@@ -120,44 +131,56 @@ class SavedObjects:
         return names
 
     def _changed_and_above(self) -> set[int]:
-        found, pending = set[int](), list(self._changed())
+        found, pending, holders = set[int](), list(self._changed()), defaultdict(list)
+        for holder, held in self._references if pending else ():
+            holders[held].append(holder)
         while pending:
             if (key := pending.pop()) not in found:
                 found.add(key)
-                pending += self._nodes[key].holders
+                pending += holders[key]
         return found
 
 
 def _reachable(
     inventory: Inventory, roots: Iterable[object] | None, batch: object, kinds: Collection[Hashable] | None
-) -> dict[int, _Node]:
-    """With no `roots`, functions are not followed, so that only what the modules hold is found."""
+) -> tuple[dict[int, _Node], list[tuple[int, int]]]:
+    """The objects by their ids, and each reference among them as the ids of the holder and the held.
+
+    With no `roots`, functions are not followed, so that only what the modules hold is found.
+    """
     optimizers_own = {
         id(each)
         for optimizer in inventory.optimizers
         for each in (optimizer.state, optimizer.param_groups, *optimizer.param_groups, *optimizer.state.values())
     }
-    level = [_Node(module, belongs_to_model=True, is_in_module=True) for module in inventory.modules]
-    level += [_Node(batch, is_in_batch=True), *(_Node(root) for root in roots or () if _is_followed(root))]
-    nodes, most = dict[int, _Node](), _MOST_OBJECTS + OBJECTS_PER_MODULE * len(inventory.modules)
-    for _ in range(_DEPTH + 1):
-        following = []
-        for node in level:
-            key = id(node.thing)
-            if key in nodes:
-                nodes[key].holders += node.holders
-            elif key not in optimizers_own and (kinds is None or _kind_of(node.thing) in kinds):
-                nodes[key] = node
-                if node.is_in_batch or len(nodes) < most:
-                    following += _nodes_below(node, follows_functions=roots is not None)
-        level = following
-    return nodes
+    nodes, references = dict[int, _Node](), list[tuple[int, int]]()
+    most = _MOST_OBJECTS + OBJECTS_PER_MODULE * len(inventory.modules)
+
+    def is_new(thing: object) -> bool:
+        return not (id(thing) in nodes or id(thing) in optimizers_own) and (kinds is None or _kind_of(thing) in kinds)
+
+    starts = [_Node(module, belongs_to_model=True, is_in_module=True) for module in inventory.modules]
+    starts += [_Node(batch, is_in_batch=True), *(_Node(root) for root in roots or () if _is_followed(root))]
+    for node in starts:
+        if is_new(node.thing):
+            nodes[id(node.thing)] = node
+    followed = 0
+    for _ in range(_DEPTH):
+        for node in list(islice(nodes.values(), followed, None)):
+            followed += 1
+            if not (node.is_in_batch or followed < most):
+                continue
+            for thing in _things_below(node, follows_functions=roots is not None):
+                if is_new(thing):
+                    nodes[id(thing)] = node.below(thing)
+                if id(thing) in nodes:
+                    references.append((id(node.thing), id(thing)))
+    return nodes, references
 
 
-def _nodes_below(node: _Node, *, follows_functions: bool) -> list[_Node]:
-    thing = node.thing
-    is_module, is_collection = isinstance(thing, nn.Module), isinstance(thing, _COLLECTIONS)
-    if is_module:
+def _things_below(node: _Node, *, follows_functions: bool) -> list[Any]:
+    thing, takes_tensors = node.thing, node.belongs_to_model and not node.is_in_module
+    if isinstance(thing, nn.Module):
         things = [*own_attributes_of(thing).values(), *forward_hooks_of(thing), *methods_of(type(thing), "forward")]  # type: ignore[arg-type]
     elif isinstance(thing, type):
         things = [each for each in vars(thing).values() if not callable(each)]
@@ -166,18 +189,10 @@ def _nodes_below(node: _Node, *, follows_functions: bool) -> list[_Node]:
     else:
         things = list(referents_of(thing))
     return [
-        _Node(
-            each,
-            [id(thing)],
-            belongs_to_model=node.belongs_to_model
-            and not isinstance(each, _CODE)
-            and (is_module or is_collection or isinstance(each, _COLLECTIONS)),
-            is_in_batch=node.is_in_batch and not isinstance(each, _CODE),
-            is_in_module=node.is_in_module and (type(each) in CONTAINERS or type(each) is tuple),
-        )
+        each
         for each in (*things, type(thing))
         if (_is_followed(each) and (follows_functions or not isinstance(each, _FUNCTIONS)))
-        or (node.belongs_to_model and not node.is_in_module and issubclass(type(each), Tensor))
+        or (takes_tensors and issubclass(type(each), Tensor))
     ]
 
 

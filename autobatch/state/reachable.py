@@ -98,7 +98,8 @@ def variables_of(function: types.FunctionType) -> dict[str, object]:
     return variables
 
 
-def is_infrastructure(module_name: object) -> bool:
+@functools.lru_cache(maxsize=1024)
+def is_infrastructure(module_name: str | None) -> bool:
     """Whether a Python module is part of torch, the standard library or this one, whose state is never put back."""
     package = str(module_name).partition(".")[0]
     return package in ("torch", "autobatch") or package in sys.stdlib_module_names

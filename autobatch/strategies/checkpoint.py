@@ -27,10 +27,10 @@ def checkpointed(roots: list[nn.Module], recompute: Recompute, *, is_nested: boo
         yield
 
 
-def can_checkpoint_any(roots: list[nn.Module], *, is_nested: bool) -> bool:
-    """Whether there is anything to checkpoint or, if `is_nested`, anything more."""
-    counts = [len(_replacements(roots, Recompute(), is_nested=each)) for each in (False, is_nested)]
-    return counts[1] > (counts[0] if is_nested else 0)
+def checkpoint_depth(roots: list[nn.Module]) -> int:
+    """0 if there is nothing to checkpoint, 2 if nesting would checkpoint more than the outermost blocks, else 1."""
+    outermost, nested = (len(_replacements(roots, Recompute(), is_nested=each)) for each in (False, True))
+    return outermost and 1 + (nested > outermost)
 
 
 def _replacements(roots: list[nn.Module], recompute: Recompute, *, is_nested: bool) -> list[tuple[nn.Module, Any]]:

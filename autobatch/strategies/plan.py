@@ -6,14 +6,12 @@ from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
 from typing import Literal, NamedTuple
 
-from torch import nn
-
 from autobatch.data.micro_batches import Batch
 from autobatch.recovery.compilation import uncompiled
 from autobatch.state.saved import SavedState
 from autobatch.step.base import Step
 from autobatch.strategies.analysis.judge import Analysis
-from autobatch.strategies.checkpoint import can_checkpoint_any, checkpointed
+from autobatch.strategies.checkpoint import checkpointed
 from autobatch.strategies.chunk import chunked
 from autobatch.strategies.offload import offload_activations
 from autobatch.strategies.recompute import Recompute
@@ -56,9 +54,8 @@ WHOLE = Plan()
 
 
 def plans_for(
-    step: Step, batch: Batch, analysis: Analysis, models: list[nn.Module], *, may_accumulate: bool, may_be_inexact: bool
+    step: Step, batch: Batch, analysis: Analysis, checkpoint_depth: int, *, may_accumulate: bool, may_be_inexact: bool
 ) -> list[Plan]:
-    """`models` are the outermost modules that the step runs."""
     sizes, plans = batch.halvings()[1:], [WHOLE]
     base = Plan(micro_batch_size=sizes[-1] if may_accumulate and sizes else None)
     if may_accumulate:
@@ -66,11 +63,10 @@ def plans_for(
     elif step.model.ranks_sharing_a_batch == 1 and analysis.chunkable():  # chunks would repeat their collectives
         plans += [Plan("chunk", chunk_size=size) for size in _chunk_sizes(sizes, batch, analysis)]
     savings = []
-    if step.is_training and can_checkpoint_any(models, is_nested=False):
+    if step.is_training and checkpoint_depth:
         savings.append(base._replace(stage="checkpoint", checkpoints="outermost"))
-        is_deeper = can_checkpoint_any(models, is_nested=True)
         chunk_size = sizes[: _CHUNKS_WHEN_NESTED.bit_length() - 1][-1] if plans[-1].chunk_size else None
-        if is_deeper or chunk_size:
+        if checkpoint_depth > 1 or chunk_size:
             savings.append(base._replace(stage="nested", checkpoints="nested", chunk_size=chunk_size))
     if step.is_training and step.model.device.type != "cpu":
         savings.append([base, *savings][-1]._replace(stage="offload", offloads=True))

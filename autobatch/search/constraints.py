@@ -6,7 +6,8 @@ from collections.abc import Iterable
 from dataclasses import replace
 
 from autobatch.distributed.coordinator import Coordinator
-from autobatch.search.descent import Answer, descend_on_all_ranks, run_together
+from autobatch.search.descent import Answer
+from autobatch.search.together import descend_on_all_ranks, run_together
 from autobatch.search.trial import TrialRunner
 from autobatch.settings import SearchSettings
 

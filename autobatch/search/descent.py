@@ -1,12 +1,10 @@
-"""The search's loops: run what the controller asks for, first on each rank alone and then on all together."""
+"""The search's loop on one rank: run what the controller asks for, and tell it the outcome."""
 
 from __future__ import annotations
 
-from contextlib import suppress
 from dataclasses import dataclass, replace
 
 from autobatch.distributed.coordinator import Coordinator
-from autobatch.distributed.substitutes import NeedsOtherRanks
 from autobatch.memory import host
 from autobatch.memory.forecast import Curve, Forecast
 from autobatch.recovery.oom import Cause
@@ -40,37 +38,40 @@ def limit_of(runner: TrialRunner, settings: SearchSettings, wanted_bytes: int | 
     return min((limit for limit in limits if limit is not None), default=None)
 
 
-def descend_on_all_ranks(runner: TrialRunner, settings: SearchSettings, coordinator: Coordinator) -> Answer:
-    """The largest size that fits everywhere. Collective."""
-    if coordinator.world_size == 1:
-        return descend_alone(runner, settings, coordinator)
-    own = None
-    with suppress(NeedsOtherRanks):
-        own = descend_alone(runner, settings, coordinator)
-    if coordinator.all_reduce_max(own is None)[0] or own is None:
-        runner.measurements = []
-        return descend_together(runner, settings, coordinator)
-    return confirm(runner, settings, own, coordinator)
-
-
 def descend_alone(runner: TrialRunner, settings: SearchSettings, coordinator: Coordinator) -> Answer:
-    runner.measurements = []
+    descent = Descent(runner, settings)
     with coordinator.local_collectives():
-        return descend(runner, settings)
+        descent.run()
+    return descent.answer()
 
 
-def descend(runner: TrialRunner, settings: SearchSettings) -> Answer:
-    """Find this rank's own answer."""
-    memory, ceilings, limit = runner.memory, _ceilings(runner, settings), limit_of(runner, settings)
-    controller = Controller(
-        settings, min(ceilings.values()), limit, fragments=memory.fragments, replay=memory.replay_allocations
-    )
-    while (measurement := _next_measurement(runner, settings, controller)) is not None:
-        runner.run(measurement)
-        is_random = not controller.outcomes and runner.before_draw is None and measurement.generators_after is not None
-        if is_random and fix_dearest_draw(runner, measurement):
-            runner.measurements.pop()
-            continue
+class Descent:
+    """One rank's way to its own answer."""
+
+    def __init__(self, runner: TrialRunner, settings: SearchSettings) -> None:
+        runner.measurements, memory = [], runner.memory
+        self.runner, self.settings, self._ceilings = runner, settings, ceilings_of(runner, settings)
+        ceiling, limit = min(self._ceilings.values()), limit_of(runner, settings)
+        self.controller = Controller(
+            settings, ceiling, limit, fragments=memory.fragments, replay=memory.replay_allocations
+        )
+
+    def run(self, *, stops_at_forecast: bool = False) -> Measurement | None:
+        """With `stops_at_forecast`, a full trial that the forecast vouches for is returned instead of run."""
+        runner = self.runner
+        while (measurement := _next_measurement(runner, self.settings, self.controller)) is not None:
+            if stops_at_forecast and measurement.first_step_size:
+                return measurement
+            runner.run(measurement)
+            is_first = not self.controller.outcomes and runner.before_draw is None
+            if is_first and measurement.generators_after is not None and fix_dearest_draw(runner, measurement):
+                runner.measurements.pop()
+            else:
+                self.record(measurement)
+        return None
+
+    def record(self, measurement: Measurement) -> None:
+        runner, settings, controller, ceilings = self.runner, self.settings, self.controller, self._ceilings
         controller.record(_outcome_of(measurement, runner, settings, controller.limit_bytes))
         measurement.usage = replace(measurement.usage, trace=None)
         # Free memory flickers, and once full trials have begun the ceiling must not.
@@ -78,22 +79,15 @@ def descend(runner: TrialRunner, settings: SearchSettings) -> Answer:
         if not is_settled and (ceiling := _host_ceiling(runner, settings, controller.forecast)) is not None:
             ceilings["host_memory"] = ceiling
             controller.ceiling = min(ceilings.values())
-    smallest = min(controller.outcomes, key=lambda outcome: outcome.request.batch_size)
-    limited_by = _limited_by(runner, settings, controller, ceilings)
-    return Answer(controller.answer, limited_by, controller.limit_bytes, controller.forecast, smallest.reached_bytes)
+
+    def answer(self) -> Answer:
+        controller = self.controller
+        reached_bytes = min(controller.outcomes, key=lambda outcome: outcome.request.batch_size).reached_bytes
+        limited_by = name_of_limit(self.runner, self.settings, controller, self._ceilings)
+        return Answer(controller.answer, limited_by, controller.limit_bytes, controller.forecast, reached_bytes)
 
 
-def descend_together(runner: TrialRunner, settings: SearchSettings, coordinator: Coordinator) -> Answer:
-    """Bisect with real collectives, for a step that cannot run on one rank alone. Collective."""
-    ceilings, limit = _ceilings(runner, settings), limit_of(runner, settings)
-    controller = Controller(settings, -coordinator.all_reduce_max(-min(ceilings.values()))[0], None)
-    while (request := controller.next_request()) is not None:
-        fits = run_together(runner, settings, limit, request.batch_size, coordinator).fits
-        controller.record(Outcome(Request(request.batch_size), not coordinator.all_reduce_max(not fits)[0], None))
-    return Answer(controller.answer, _limited_by(runner, settings, controller, ceilings), limit)
-
-
-def _ceilings(runner: TrialRunner, settings: SearchSettings) -> dict[str, int]:
+def ceilings_of(runner: TrialRunner, settings: SearchSettings) -> dict[str, int]:
     source = runner.source
     ceilings = {} if settings.max_batch_size is None else {"max_batch_size": settings.max_batch_size}
     if source.is_count_known or not ceilings:
@@ -114,51 +108,10 @@ def probe(runner: TrialRunner, settings: SearchSettings) -> Forecast | None:
     return controller.forecast or (Forecast([Curve(peak)]) if peak else None)
 
 
-def confirm(runner: TrialRunner, settings: SearchSettings, own: Answer, coordinator: Coordinator) -> Answer:
-    """The answer for every rank. Trials alone leave out the back end's buffers, so it is run together. Collective."""
-    at_answer = [each for each in runner.measurements if each.request == Request(own.batch_size)]
-    own_first = (at_answer and at_answer[-1].first_step_size) or 0
-    smallest, most_first, least_first = coordinator.all_reduce_max(
-        -(own.batch_size * coordinator.world_size + coordinator.rank), own_first, -own_first
-    )
-    batch_size, tightest_rank = divmod(-smallest, coordinator.world_size)
-    # A first step that could be small on every rank alone can be small here too.
-    first_step_size = own_first if most_first == -least_first else 0
-    controller = Controller(settings, batch_size, None, is_confirming=True)
-    while (request := controller.next_request()) is not None:
-        size = request.batch_size
-        first = min(first_step_size, size) or None
-        failure = run_together(runner, settings, own.limit_bytes, size, coordinator, first_step_size=first).failure
-        controller.record(Outcome(request, failure is None, None))
-        if failure is not None:
-            (tightest_rank,) = coordinator.all_reduce_max(coordinator.rank if failure.is_own else -1)
-    is_others = tightest_rank != coordinator.rank and controller.answer != own.batch_size
-    limited_by = "other_rank" if is_others else own.limited_by
-    if controller.answer < own.batch_size and not is_others and limited_by not in MEMORY_LIMITS:
-        limited_by = _memory_limit_name(runner, settings, own.limit_bytes)
-    return replace(own, batch_size=controller.answer, limited_by=limited_by, tightest_rank=tightest_rank)
-
-
-def run_together(
-    runner: TrialRunner,
-    settings: SearchSettings,
-    limit: int | None,
-    batch_size: int,
-    coordinator: Coordinator,
-    *,
-    first_step_size: int | None = None,
-) -> Measurement:
-    """One trial with real collectives, and a second if any rank compiled in the first. Collective."""
-    first = runner.run(Measurement(Request(batch_size), settings.budget_bytes(limit), first_step_size), coordinator)
-    if first.failure is None and coordinator.all_reduce_max(_needs_repeat(runner, first))[0]:
-        return runner.run(_repeat_of(first, limit), coordinator)
-    return first
-
-
 def _next_measurement(runner: TrialRunner, settings: SearchSettings, controller: Controller) -> Measurement | None:
     done, model, limit = runner.measurements, controller.forecast, controller.limit_bytes
-    if done and done[-1].fits and _needs_repeat(runner, done[-1]):
-        return _repeat_of(done[-1], limit)
+    if done and done[-1].fits and needs_repeat(runner, done[-1]):
+        return repeat_of(done[-1], limit)
     request = controller.next_request()
     if request is not None and model is not None and limit is not None:  # the memory may turn out not to be there
         wanted = min(int(model.peak_bytes(request.batch_size) / (1 - settings.headroom)), limit)
@@ -176,12 +129,12 @@ def _next_measurement(runner: TrialRunner, settings: SearchSettings, controller:
     return Measurement(request, controller.budget_bytes, done[0].request.batch_size if is_small else None)
 
 
-def _needs_repeat(runner: TrialRunner, measurement: Measurement) -> bool:
+def needs_repeat(runner: TrialRunner, measurement: Measurement) -> bool:
     """Whether the trial compiled, which leaves the allocator's cache as training will not find it."""
     return runner.memory.fragments and measurement.has_compiled and not measurement.is_repeat
 
 
-def _repeat_of(measurement: Measurement, limit_bytes: int | None) -> Measurement:
+def repeat_of(measurement: Measurement, limit_bytes: int | None) -> Measurement:
     """A repeat may use the headroom, as training will, but not the room that garbage takes at each compilation."""
     allowed = None if limit_bytes is None else max(0, limit_bytes - measurement.garbage_bytes)
     return Measurement(measurement.request, allowed, is_repeat=True)
@@ -217,7 +170,9 @@ def _host_ceiling(runner: TrialRunner, settings: SearchSettings, model: Forecast
     return max(int(ceiling), settings.smallest_batch_size)
 
 
-def _limited_by(runner: TrialRunner, settings: SearchSettings, controller: Controller, ceilings: dict[str, int]) -> str:
+def name_of_limit(
+    runner: TrialRunner, settings: SearchSettings, controller: Controller, ceilings: dict[str, int]
+) -> str:
     name, ceiling = min(ceilings.items(), key=lambda item: item[1])
     if controller.answer == settings.round_down(ceiling):
         return name
@@ -227,10 +182,10 @@ def _limited_by(runner: TrialRunner, settings: SearchSettings, controller: Contr
             return "kernel_limit"
         if failure.reached_bytes is None or not runner.memory.fragments:
             return "out_of_memory"
-    return _memory_limit_name(runner, settings, controller.limit_bytes)
+    return name_of_memory_limit(runner, settings, controller.limit_bytes)
 
 
-def _memory_limit_name(runner: TrialRunner, settings: SearchSettings, limit_bytes: int | None) -> str:
+def name_of_memory_limit(runner: TrialRunner, settings: SearchSettings, limit_bytes: int | None) -> str:
     if limit_bytes is not None and limit_bytes == settings.limit_bytes(runner.memory.total_bytes()):
         return "memory_limit"
     return "host_memory" if runner.memory.device.type == "cpu" else "device_memory"

@@ -27,11 +27,12 @@ from autobatch.report import Report
 from autobatch.search.cache import Cache, key_of
 from autobatch.search.constraints import avoid_last_batch_of_one, first_that_passes, largest_divisor
 from autobatch.search.controller import Request
-from autobatch.search.descent import Answer, descend_alone, descend_on_all_ranks, limit_of, run_together
+from autobatch.search.descent import Answer, descend_alone, limit_of
 from autobatch.search.reporting import build_report, nothing_fits
 from autobatch.search.session import Session, open_session
 from autobatch.search.shortfall import forecast_from_shapes
 from autobatch.search.timing import find_fastest
+from autobatch.search.together import descend_on_all_ranks, run_together
 from autobatch.search.trial import Measurement, TrialRunner
 from autobatch.settings import SearchSettings
 from autobatch.state.reachable import objects_near

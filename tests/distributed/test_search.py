@@ -81,7 +81,43 @@ def test_the_first_step_together_is_small_only_if_it_can_be_on_every_rank(name, 
         return output.square().mean()
 
     assert autobatch.find_batch_size(model, DataLoader(batch_for(0, 100)), step=step, optimizer=optimizer) == 100
-    assert everyones(sizes_together) == [[100 if one_rank_keeps_outputs else 2, 100]] * 2
+    compiles_together = name == "ddp-compiled" and not one_rank_keeps_outputs  # a step that compiles is run again
+    assert everyones(sizes_together) == [[100 if one_rank_keeps_outputs else 2, 100] + [100] * compiles_together] * 2
+
+
+@pytest.mark.ranks(2)
+@pytest.mark.parametrize("tightest", [None, 0, 1])
+def test_where_the_forecasts_hold_one_full_trial_does_for_all(tightest):
+    model, _, optimizer = build("ddp", width=128)
+    loader = DataLoader(batch_for(0, 20_000, width=128))
+    limit = autobatch.tune(model, loader, optimizer=optimizer, max_batch_size=1000).peak_bytes
+    is_roomy = tightest not in (None, dist.get_rank())
+    report = autobatch.tune(model, loader, optimizer=optimizer, memory_limit=limit * (1 + is_roomy), headroom=0)
+    assert report.batch_size == pytest.approx(1000, rel=0.02)
+    assert [trial.batch_size for trial in report.trials if not trial.is_probe] == everyones(report.batch_size)[:1]
+    assert report.limited_by == ("other_rank" if is_roomy else "memory_limit")
+    assert tightest in (None, report.tightest_rank)
+
+
+@pytest.mark.ranks(2)
+@pytest.mark.parametrize("name", WRAPPERS)
+@pytest.mark.parametrize("takes_more", [True, False])
+def test_a_forecast_that_is_wrong_on_one_rank_costs_no_accuracy(name, takes_more):
+    """Rank 1's rows take another amount above 400 of them, where no probe goes."""
+    model, _, optimizer = build(name)
+
+    def step(batch):
+        kibibytes = dist.get_rank() * (16 if (len(batch) > 400) == takes_more else 8)
+        torch.empty(len(batch), kibibytes * 1024, dtype=torch.uint8)
+        return model(batch).square().mean()
+
+    loader, options = DataLoader(batch_for(0, 20_000)), {"step": step, "optimizer": optimizer, "headroom": 0}
+    limit = autobatch.tune(model, loader, max_batch_size=1000, **options).peak_bytes
+    report = autobatch.tune(model, loader, memory_limit=limit if dist.get_rank() else None, **options)
+    first = next(trial for trial in report.trials if not trial.is_probe)
+    assert first.batch_size > 1500 if takes_more else first.batch_size < 700
+    assert 980 <= report.batch_size <= 1000
+    assert everyones((report.batch_size, report.tightest_rank)) == [(report.batch_size, 1)] * 2
 
 
 @pytest.mark.slow

@@ -9,7 +9,7 @@ import torch.distributed as dist
 from torch import nn
 
 import autobatch
-from autobatch.search.descent import confirm
+from autobatch.search.together import confirm
 from tests.distributed.test_guard import everyones
 from tests.distributed.wrapping import ddp
 from tests.rigs import card, referee
@@ -59,7 +59,7 @@ def test_all_ranks_go_on_while_the_cache_of_any_grows():
     optimizer = torch.optim.AdamW(model.parameters())
     step = growing_step(model, optimizer, steps, lambda: bool(together) and dist.get_rank() == 1)
     card.fresh()
-    with mock.patch("autobatch.search.descent.confirm", lambda *given: together.append(True) or confirm(*given)):
+    with mock.patch("autobatch.search.together.confirm", lambda *given: together.append(True) or confirm(*given)):
         report = autobatch.tune(model, ROWS, step=step, optimizer=optimizer, memory_limit="1GiB")
     assert 150 < report.batch_size < 1024 / 3
     last_step = max(taken for rows, taken in steps if rows == report.batch_size)

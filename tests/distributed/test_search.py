@@ -114,8 +114,8 @@ def test_a_forecast_that_is_wrong_on_one_rank_costs_no_accuracy(name, takes_more
     loader, options = DataLoader(batch_for(0, 20_000)), {"step": step, "optimizer": optimizer, "headroom": 0}
     limit = autobatch.tune(model, loader, max_batch_size=1000, **options).peak_bytes
     report = autobatch.tune(model, loader, memory_limit=limit if dist.get_rank() else None, **options)
-    first = next(trial for trial in report.trials if not trial.is_probe)
-    assert first.batch_size > 1500 if takes_more else first.batch_size < 700
+    forecast = everyones(next(trial.batch_size for trial in report.trials if not trial.is_probe))[1]
+    assert forecast > 1500 if takes_more else forecast < 700
     assert 980 <= report.batch_size <= 1000
     assert everyones((report.batch_size, report.tightest_rank)) == [(report.batch_size, 1)] * 2
 

@@ -32,6 +32,7 @@ class CpuMemory(DeviceMemory):
         self._total_bytes = self._granted_bytes = 0
         self._counter: StorageCounter | None = None
         self._is_tracing = False
+        self._restart_profiler: Callable[[], None] | None = None
         self._update_bytes: tuple[int, int] | None = None  # what the first traced update kept, and its peak
 
     def total_bytes(self) -> int:
@@ -80,9 +81,12 @@ class CpuMemory(DeviceMemory):
         self._counter = StorageCounter(self.device, recorded) if profiler.is_busy() else None
         self._is_tracing = trace and self._counter is None
         try:
-            with self._counter.watch() if self._counter else profiler.recording(recorded, name_operators=trace):
+            watching = self._counter.watch() if self._counter else profiler.recording(recorded, name_operators=trace)
+            with watching as restart:
+                self._restart_profiler = None if self._counter else restart
                 yield usage
         finally:
+            self._restart_profiler = None
             if self._counter:
                 self._counter.trace = None
                 self._counter = None
@@ -97,6 +101,8 @@ class CpuMemory(DeviceMemory):
         return mark(profiler.LOADING)
 
     def run_update(self, update: Callable[[], object]) -> None:
+        if self._restart_profiler is not None:
+            self._restart_profiler()
         if not self._is_tracing:
             update()
             return

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import os
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
 from typing import Any
 
@@ -25,20 +25,40 @@ def is_busy() -> bool:
 
 
 @contextmanager
-def recording(trace: Trace, *, name_operators: bool) -> Iterator[None]:
-    """Add the enclosed work's allocations to `trace`. Naming the operators doubles the cost."""
+def recording(trace: Trace, *, name_operators: bool) -> Iterator[Callable[[], None]]:
+    """Add the enclosed work's allocations to `trace`. Naming the operators doubles the cost.
+
+    It gives a function that empties the profiler, which takes 2 KiB for each event. Call it only between operators.
+    """
+    live: dict[int, int] = {}
+
+    def restart() -> None:
+        _stop(trace, live)
+        _start(name_operators)
+
+    _start(name_operators)
+    try:
+        yield restart
+    except BaseException:
+        if is_busy():  # the error may have come in the middle of a restart
+            _stop(trace, live)
+        raise
+    _stop(trace, live)
+
+
+def _start(name_operators: bool) -> None:
     config = torch.autograd.profiler.profile(profile_memory=True, use_kineto=True).config()
     activities = {torch.profiler.ProfilerActivity.CPU}
     scopes = set() if name_operators else {torch._C._profiler.RecordScope.USER_SCOPE}
     with _quiet():
         torch.autograd._prepare_profiler(config, activities)
     torch.autograd._enable_profiler(config, activities, scopes)  # type: ignore[call-arg]
-    try:
-        yield
-    finally:
-        result = torch.autograd._disable_profiler()
-        roots = sorted(result.experimental_event_tree(), key=lambda event: event.start_time_ns)
-        _read(roots, trace, {}, BETWEEN_OPERATORS)
+
+
+def _stop(trace: Trace, live: dict[int, int]) -> None:
+    result = torch.autograd._disable_profiler()
+    roots = sorted(result.experimental_event_tree(), key=lambda event: event.start_time_ns)
+    _read(roots, trace, live, BETWEEN_OPERATORS)
 
 
 @contextmanager

@@ -28,6 +28,22 @@ def test_the_cpus_peak_agrees_with_the_referee_to_the_byte(name):
     assert usage.peak_bytes - start == peak - held
 
 
+@pytest.mark.referee
+def test_the_profiler_is_emptied_at_each_update_and_loses_nothing():
+    memory, held = memory_of(torch.device("cpu")), []
+
+    def steps():
+        for mebibytes in (3, 2, 4):
+            held.append(torch.empty(mebibytes * MiB, dtype=torch.uint8))
+            memory.run_update(lambda: held.pop(0) if len(held) > 1 else None)
+
+    start, live = memory.in_use_bytes(), referee.live()
+    stopping = mock.patch.object(torch.autograd, "_disable_profiler", wraps=torch.autograd._disable_profiler)
+    with stopping as stops, memory.measure() as usage:
+        peak = referee.peak_of(steps)
+    assert (usage.peak_bytes - start, peak - live, stops.call_count) == (6 * MiB, 6 * MiB, 4)
+
+
 @pytest.mark.cuda
 def test_a_gpus_trace_agrees_with_its_allocator_and_spares_the_users_history():
     work, memory = ON_GPU["heavy-mlp"][0](), memory_of(torch.device("cuda"))

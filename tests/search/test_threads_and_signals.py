@@ -11,6 +11,7 @@ import sys
 import threading
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
+from unittest import mock
 
 import pytest
 import torch
@@ -153,3 +154,20 @@ def test_ctrl_c_at_any_line_of_the_library_leaves_everything_as_it_was(stride):
         assert process_state() == process_before, line
         assert_identical(run.state(), before)
     assert len(lines) > 30
+
+
+@pytest.mark.parametrize("name", ["_disable_profiler", "_prepare_profiler", "_enable_profiler"])
+def test_ctrl_c_while_the_profiler_is_emptied_leaves_it_off(name):
+    model, function, steps = torch.nn.Linear(4, 4), getattr(torch.autograd, name), []
+    loader, before = torch.utils.data.DataLoader(torch.ones(4, 4)), process_state()
+
+    def interrupted(*args):
+        result = function(*args)
+        if steps:
+            signal.raise_signal(signal.SIGINT)
+        return result
+
+    with mock.patch.object(torch.autograd, name, interrupted), pytest.raises(KeyboardInterrupt):
+        autobatch.tune(model, loader, step=lambda x: steps.append(x) or model(x).sum())
+    assert (len(steps), process_state()) == (1, before)
+    assert autobatch.find_batch_size(model, loader) == 4

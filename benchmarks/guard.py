@@ -3,9 +3,11 @@
 python -m benchmarks.guard
 torchrun --standalone --nproc-per-node 2 -m benchmarks.guard
 
-Bare and guarded steps alternate on one model, and the figure is the median of their differences.
+Bare and guarded steps alternate on one model, and the figure is the median of their differences. For models of many
+modules it is the mean, which counts the rare slow steps too.
 """
 
+import gc
 import logging
 import os
 import statistics
@@ -148,6 +150,46 @@ def under_lightning(seconds, pairs):
     return row_for("Lightning", bare, guarded)
 
 
+def with_many_modules(name, model, loss):
+    """The layers are narrow and the batch is tiny, since the guard's time depends on neither."""
+    optimizer, batch = torch.optim.SGD([each for each in model.parameters() if each.requires_grad], 0), torch.zeros(2)
+
+    def bare(batch):
+        loss(batch).backward()
+        optimizer.step()
+        optimizer.zero_grad()
+
+    guarded = autobatch.train_step(model, optimizer)(loss)
+    for _ in range(8):
+        guarded(batch)
+    gc.collect()
+    collections, times = gc.get_stats()[2]["collections"], {bare: [], guarded: []}
+    for _ in range(200):
+        for step, taken in times.items():
+            taken.append(seconds_of(lambda step=step: step(batch)))
+    extra = [later - earlier for earlier, later in zip(*times.values(), strict=True)]
+    error = 1.96 * statistics.stdev(extra) / len(extra) ** 0.5
+    return {
+        "model (modules)": f"{name} ({len(list(model.modules()))})",
+        "guard adds": f"{statistics.mean(extra) * 1e3:.1f} ± {error * 1e3:.1f} ms",
+        "full garbage collections": gc.get_stats()[2]["collections"] - collections,
+    }
+
+
+def large_models():
+    import peft
+    import torchvision
+    import transformers
+
+    resnet, images, tokens = torchvision.models.resnet50(), torch.randn(2, 3, 8, 8), torch.ones(2, 4, dtype=torch.int64)
+    yield with_many_modules("ResNet-50", resnet, lambda _: resnet(images).sum())
+    sizes = {"hidden_size": 32, "intermediate_size": 32, "num_attention_heads": 2, "vocab_size": 100}
+    llama = transformers.LlamaForCausalLM(transformers.LlamaConfig(num_hidden_layers=32, **sizes))
+    yield with_many_modules("Llama, 32 layers", llama, lambda _: llama(tokens, labels=tokens).loss)
+    lora = peft.get_peft_model(llama, peft.LoraConfig(target_modules="all-linear"))
+    yield with_many_modules("The same with LoRA on every layer", lora, lambda _: lora(tokens, labels=tokens).loss)
+
+
 def on_two_ranks():
     dist.init_process_group("gloo")
     nets = [network() for _ in range(3)]
@@ -177,6 +219,8 @@ def main():
     if os.environ.get("RANK", "0") == "0":
         print(hardware())
         print_table(rows)
+    if "RANK" not in os.environ:
+        print_table(list(large_models()))
 
 
 if __name__ == "__main__":

@@ -27,10 +27,10 @@ from autobatch.data.structure import (
 from autobatch.memory.storages import clear_gradients
 from autobatch.recovery.failure import Failure, clear_frames
 from autobatch.recovery.oom import Cause, cause_of, may_be_oom
-from autobatch.state.attributes import is_other_data
+from autobatch.state.attributes import SavedAttributes, is_other_data
 from autobatch.state.inventory import is_metric
 from autobatch.state.modes import save_modes
-from autobatch.state.modules import ModuleState
+from autobatch.state.modules import save_attributes
 from autobatch.state.requires_grad import SavedRequiresGrad
 from autobatch.state.saved import SavedState
 from autobatch.step.autograd import on_backward
@@ -99,7 +99,7 @@ class Runner:
         step, state = self._step, self._state
         run = Run(Trace(state.copy_on_write.backup, SafeRunner(is_fake=is_fake, like=like.runner if like else None)))
         with_weights = not state.inventory.has_fsdp
-        before = {each: ModuleState([each], (), with_weights=with_weights) for each in state.inventory.modules}
+        before = {each: save_attributes([each], with_weights=with_weights) for each in state.inventory.modules}
         positions = state.inventory.generators.positions_outside_torch()
         try:
             if draws_first:
@@ -252,11 +252,11 @@ def _sample(parameter: Tensor) -> Tensor:
     return sample
 
 
-def _changes(module: nn.Module, saved: ModuleState, trace: Trace) -> Iterator[tuple[str, bool]]:
+def _changes(module: nn.Module, saved: SavedAttributes, trace: Trace) -> Iterator[tuple[str, bool]]:
     """The attributes that now hold something else. A weight worked out anew, or an equal table, is no change."""
     if is_metric(type(module)):  # type: ignore[arg-type]
         return
-    for name, old, new in saved.attributes.changes():
+    for name, old, new in saved.changes():
         tensors = [leaf for _, leaf in leaves(new) if isinstance(leaf, Tensor)]
         holds_rows = any(map(trace.depends_on_batch, tensors))
         if holds_rows or not _is_equivalent(old, new):

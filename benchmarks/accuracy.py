@@ -13,6 +13,7 @@ from torch import nn
 from torch.utils.data import DataLoader
 
 import autobatch
+from autobatch.memory.backends import memory_of
 from benchmarks.tables import hardware, print_table
 from tests.rigs import card, referee
 from tests.workloads import ON_GPU, SMALL, SampleCounter, attack_on, largest_passing, survives
@@ -32,7 +33,9 @@ def on_cpu(name):
     return row
 
 
-def on_card(card_bytes, search, train):
+def on_card(card_bytes, search, train, *, with_ceiling=False):
+    """The ceiling is the largest size that lasts on what the headroom leaves of the card."""
+
     def lasts(batch_size):
         card.fresh()
         return survives(train, batch_size, 20)
@@ -43,7 +46,11 @@ def on_card(card_bytes, search, train):
         # Not by bisection: a size may last although a smaller one does not.
         sizes = sorted({int(found * (1 + percent / 100)) for percent in range(31)}, reverse=True)
         largest = next(filter(lasts, sizes))
-        return f"{found / largest:.2f}, {len(report.trials)}, {'yes' if lasts(found) else 'no'}"
+        cell = f"{found / largest:.2f}, {len(report.trials)}, {'yes' if lasts(found) else 'no'}"
+        if not with_ceiling:
+            return cell
+        with memory_of(torch.device("cuda")).capped(int(report.limit_bytes * (1 - report.headroom))):
+            return f"{cell} (ceiling {next(filter(lasts, sizes)) / largest:.2f})"
 
 
 def on_gpu(name):
@@ -62,7 +69,7 @@ def heavy_weights(share):
     row = {"weights and AdamW's state / card": share}
     for headroom in (0.05, 0):
         search = partial(autobatch.tune, work.model, work.loader(), headroom=headroom)
-        row[f"headroom={headroom}"] = on_card(card_bytes, search, work.train)
+        row[f"headroom={headroom}"] = on_card(card_bytes, search, work.train, with_ceiling=headroom > 0)
     return row
 
 

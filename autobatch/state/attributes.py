@@ -4,7 +4,6 @@ from __future__ import annotations
 
 from collections import deque
 from collections.abc import Iterable, Iterator
-from itertools import chain
 from typing import Any
 
 from torch import Tensor, nn
@@ -80,7 +79,9 @@ class SavedAttributes:
     def add(self, values: Iterable[Any]) -> None:
         while followed := self._add_level(values):
             self._containers.add([each for each in followed if type(each) is not tuple])
-            values = list(chain.from_iterable(each.values() if type(each) in MAPPINGS else each for each in followed))
+            values = []
+            for each in followed:
+                values += each.values() if type(each) in MAPPINGS else each
 
     def _add_level(self, values: Iterable[Any]) -> list[Any]:
         """Returns the containers and tuples among them that are still to be followed."""

@@ -5,11 +5,13 @@ from __future__ import annotations
 import operator
 from collections import Counter, OrderedDict, defaultdict, deque
 from collections.abc import Collection, Iterator
-from itertools import chain, compress, islice
+from functools import partial
+from itertools import chain, takewhile
 from typing import Any
 
 MAPPINGS = frozenset({dict, OrderedDict, defaultdict, Counter})
 CONTAINERS = MAPPINGS | {list, deque, set}
+_END = object()
 
 
 class SavedContainers:
@@ -51,23 +53,29 @@ class _FlatCopies:
 
     def __init__(self, containers: list[Any]) -> None:
         self.containers = list(containers)
-        self._mappings = list(compress(containers, map(MAPPINGS.__contains__, map(type, containers))))
         self._saved = self._flattened()
 
     def _flattened(self) -> list[Any]:
-        """The lengths, the keys or items, and the values. It is one call, so that no thread can come in between."""
-        values = map(operator.methodcaller("values"), self._mappings)
-        return list(chain(map(len, self.containers), chain.from_iterable(chain(self.containers, values))))
+        """For each container: its keys or items, `_END`, its values if it is a mapping, and `_END` again."""
+        flat, end = list[Any](), [_END]
+        for each in self.containers:
+            values = each.values() if type(each) in MAPPINGS else ()
+            # With no call among these lines, no other thread can run between the keys and the values.
+            flat += each
+            flat += end
+            flat += values
+            flat += end
+        return flat
 
     def may_have_changed(self) -> bool:
         return not _are_same(self._flattened(), self._saved)
 
     def copies(self) -> Iterator[tuple[Any, Any]]:
-        saved = iter(self._saved)
-        lengths = list(islice(saved, len(self.containers)))
-        for container, items in zip(self.containers, [list(islice(saved, each)) for each in lengths], strict=True):
+        next_part = partial(takewhile, partial(operator.is_not, _END), iter(self._saved))
+        for container in self.containers:
+            items, values = list(next_part()), list(next_part())
             if type(container) in MAPPINGS:
-                yield container, dict(zip(items, islice(saved, len(items)), strict=True))
+                yield container, dict(zip(items, values, strict=True))
             else:
                 yield container, set(items) if type(container) is set else items
 

@@ -187,7 +187,9 @@ def large_models():
     llama = transformers.LlamaForCausalLM(transformers.LlamaConfig(num_hidden_layers=32, **sizes))
     yield with_many_modules("Llama, 32 layers", llama, lambda _: llama(tokens, labels=tokens).loss)
     lora = peft.get_peft_model(llama, peft.LoraConfig(target_modules="all-linear"))
-    yield with_many_modules("The same with LoRA on every layer", lora, lambda _: lora(tokens, labels=tokens).loss)
+    yield with_many_modules(
+        "The same with LoRA on every linear layer", lora, lambda _: lora(tokens, labels=tokens).loss
+    )
 
 
 def on_two_ranks():

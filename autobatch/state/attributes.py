@@ -11,9 +11,19 @@ from torch.nn.parameter import is_lazy
 
 from autobatch.memory.storages import PLAIN_TENSORS, dense_parts, is_leaf
 from autobatch.state.arrays import is_ndarray
-from autobatch.state.containers import CONTAINERS, MAPPINGS, SavedContainers, contents_of, refill, values_of
+from autobatch.state.containers import (
+    CONTAINERS,
+    MAPPINGS,
+    MOST_ITEMS,
+    SavedContainers,
+    container_class,
+    contents_of,
+    refill,
+    truncate,
+    values_of,
+)
 from autobatch.state.detaching import detached_copies, has_graph
-from autobatch.state.reachable import MOST_ITEMS, objects_near
+from autobatch.state.reachable import objects_near
 from autobatch.state.wrapper_attributes import attributes_of
 
 _SCALARS = frozenset({int, float, bool, str, type(None)})
@@ -23,13 +33,14 @@ _FOLLOWED = CONTAINERS | {tuple}
 class SavedAttributes:
     """Shallow copies of plain containers, at any depth. They are restored in place, so that aliases stay aliases.
 
-    `tensors` and `arrays` list those that were met, whose contents the caller backs up. Unless `is_deep`, a long list
-    or dictionary is taken only to grow, and only its length is saved.
+    `tensors` and `arrays` list those that were met, whose contents the caller backs up. Unless `is_deep`, `long` lists
+    the long containers, of which only the length is saved.
     """
 
     def __init__(self, *, is_deep: bool) -> None:
         self.tensors: list[Tensor] = []
         self.arrays: list[Any] = []
+        self.long: list[Any] = []
         self._is_deep = is_deep
         self._seen: dict[int, object] = {}
         self._attributes: list[tuple[object, str, object]] = []
@@ -58,7 +69,7 @@ class SavedAttributes:
         self.add([getattr(owner, name)])
 
     def add_tables(self, tables: list[Any]) -> None:
-        """Save these mappings, but not what their values hold."""
+        """Save these containers, but not what their values hold."""
         self._containers.add(tables)
 
     def add_data_of(self, tensors: Iterable[Any]) -> None:
@@ -73,7 +84,7 @@ class SavedAttributes:
     def add_containers_of(self, earlier: SavedAttributes) -> None:
         """Save all that restoring `earlier` would take out of a container, however long that is."""
         grown = [each for each, length in earlier._lengths if len(each) > length]
-        self._containers.add(grown + [each for each, _ in earlier._containers.changed() if type(each) in CONTAINERS])
+        self._containers.add(grown + [each for each, _ in earlier._containers.changed() if container_class(each)])
         self.add(earlier.met())
 
     def add(self, values: Iterable[Any]) -> None:
@@ -93,8 +104,9 @@ class SavedAttributes:
                 seen[id(value)] = value
                 if self._is_deep or len(value) <= MOST_ITEMS or kind is deque:
                     followed.append(value)
-                elif kind not in (set, tuple):
-                    self._lengths.append((value, len(value)))
+                elif kind is not tuple:
+                    self.long.append(value)
+                    self._lengths += [] if kind is set else [(value, len(value))]
             elif isinstance(value, Tensor):
                 seen[id(value)] = value
                 self._add_tensor(value)
@@ -146,8 +158,7 @@ class SavedAttributes:
     def restore(self) -> None:
         self._containers.restore()
         for container, length in self._lengths:
-            while len(container) > length:
-                container.popitem() if isinstance(container, dict) else container.pop()
+            truncate(container, length)
         for owner, name, value in self._attributes:
             if getattr(owner, name) is not value:
                 setattr(owner, name, value)

@@ -4,13 +4,15 @@ from __future__ import annotations
 
 import operator
 from collections import Counter, OrderedDict, defaultdict, deque
-from collections.abc import Collection, Iterator
+from collections.abc import Collection, Iterable, Iterator
 from functools import partial
 from itertools import chain, takewhile
 from typing import Any
 
 MAPPINGS = frozenset({dict, OrderedDict, defaultdict, Counter})
 CONTAINERS = MAPPINGS | {list, deque, set}
+MOST_ITEMS = 256  # a longer container is likely to be data, which is too dear to follow, or to copy in every step
+_MOST_LONG_ITEMS = 100_000
 _END = object()
 
 
@@ -22,9 +24,9 @@ class SavedContainers:
         self._copies: list[tuple[Any, Any]] = []
 
     def add(self, containers: list[Any]) -> None:
-        """Each is one of `CONTAINERS`, or has a mapping's `keys`, `values` and `items`."""
+        """Each derives from one of `CONTAINERS`, or has a mapping's `items`."""
         if not CONTAINERS.issuperset(map(type, containers)):
-            self._copies += [(each, dict(each.items())) for each in containers if type(each) not in CONTAINERS]
+            self._copies += [(each, copy_of(each)) for each in containers if type(each) not in CONTAINERS]
             containers = [each for each in containers if type(each) in CONTAINERS]
         if containers:
             self._flat.append(_FlatCopies(containers))
@@ -80,29 +82,76 @@ class _FlatCopies:
                 yield container, set(items) if type(container) is set else items
 
 
+def container_class(thing: object) -> Any:
+    """The one of `CONTAINERS` that its class is or derives from, or None."""
+    if not issubclass(kind := type(thing), (dict, list, deque, set)):
+        return None
+    return kind if kind in CONTAINERS else next(base for base in kind.__mro__ if base in CONTAINERS)
+
+
+def length_of(container: Any) -> int:
+    return int(container_class(container).__len__(container))
+
+
+def affordable(containers: Iterable[Any]) -> Iterator[Any]:
+    """The short ones, and the long ones for as long as they add up to few enough items to copy."""
+    room = _MOST_LONG_ITEMS
+    for container in containers:
+        if (length := length_of(container)) <= max(room, MOST_ITEMS):
+            room -= length if length > MOST_ITEMS else 0
+            yield container
+
+
+def copy_of(container: Any) -> Any:
+    """A plain dict, set or list. A subclass's own methods are bypassed, since they may load or reorder items."""
+    base = container_class(container)
+    if base is None:
+        return dict(container.items())
+    plain, read = (dict, base.items) if base in MAPPINGS else (set if base is set else list, base.__iter__)
+    # Copied in one call, a built-in container cannot be changed halfway by another thread.
+    return plain(container if type(container) is base else read(container))
+
+
 def values_of(container: Any) -> list[Any]:
-    return list(container.values() if hasattr(container, "keys") else container)
+    return list(copy.values() if type(copy := copy_of(container)) is dict else copy)
 
 
 def contents_of(container: Any) -> list[Any]:
-    if type(container) is set:  # its copy may have another order
-        return sorted(container, key=id)
-    return [*container.keys(), *container.values()] if hasattr(container, "keys") else list(container)
+    if type(copy := copy_of(container)) is set:  # its order means nothing
+        return sorted(copy, key=id)
+    return [*copy, *copy.values()] if type(copy) is dict else list(copy)
+
+
+def starts_with(container: Any, copy: Any) -> bool:
+    """Whether it holds what its copy does, with at most further items at its end. A set has no end."""
+    if type(now := copy_of(container)) is set:
+        return bool(now == copy)
+    parts = [(now, copy), (now.values(), copy.values())] if type(now) is dict else [(now, copy)]
+    return len(now) >= len(copy) and all(all(map(operator.is_, *part)) for part in parts)
 
 
 def refill(container: Any, contents: Any) -> None:
-    if hasattr(container, "clear"):  # a scripted module's table of buffers has not
-        container.clear()
+    """A mapping's own methods are used, since a subclass may keep an index beside its entries."""
     if isinstance(contents, dict):
+        if hasattr(container, "clear"):  # a scripted module's table of buffers has not
+            container.clear()
         for key, value in contents.items():
             container[key] = value
     else:
-        container.update(contents) if isinstance(container, set) else container.extend(contents)
+        base = container_class(container)
+        base.clear(container)
+        (base.update if base is set else base.extend)(container, contents)
+
+
+def truncate(container: Any, length: int) -> None:
+    base = container_class(container)
+    for _ in range(length_of(container) - length):
+        container.popitem() if base in MAPPINGS else base.pop(container)
 
 
 def _differ(container: Any, copy: Any) -> bool:
-    if type(container) in CONTAINERS and not (container or copy):  # as most of a module's tables of hooks are
-        return False
+    if type(container) in CONTAINERS:
+        return len(container) != len(copy) or (bool(copy) and not starts_with(container, copy))
     return not _are_same(contents_of(container), contents_of(copy))
 
 

@@ -14,7 +14,9 @@ from autobatch.memory.storages import is_leaf, storages_of
 from autobatch.state.arrays import SavedArrays, has_own_memory
 from autobatch.state.attributes import SavedAttributes
 from autobatch.state.backup import Backup
+from autobatch.state.containers import CONTAINERS, affordable, container_class
 from autobatch.state.inventory import own_attributes_of
+from autobatch.state.reachable import slots_of, vars_of
 from autobatch.state.requires_grad import SavedRequiresGrad
 from autobatch.state.saved import SMALL_ELEMENTS
 from autobatch.state.variables import Variables
@@ -54,11 +56,14 @@ class ModuleState:
         with_weights: bool = False,
     ) -> None:
         self._modules = list(modules)
-        self._changing, self._variables = changing, [each for each in others if isinstance(each, Variables)]
+        objects = [each for each in others if not (isinstance(each, Tensor) or type(each) in CONTAINERS)]
+        self._changing, self._variables = changing, [each for each in objects if isinstance(each, Variables)]
+        self._variables += map(Variables, filter(slots_of, objects))
         self.attributes = attributes = save_attributes(self._modules, with_weights=with_weights)
         attributes.add_tables(self._variables)
         attributes.add(others)
-        attributes.add(getattr(other, "__dict__", None) for other in others if not isinstance(other, Tensor))
+        attributes.add(value for each in objects for value in (vars_of(each), *slots_of(each).values()))
+        attributes.add_tables(list(affordable([*(x for x in objects if container_class(x)), *attributes.long])))
         held = [each for each in attributes.met() if isinstance(each, Tensor) and not isinstance(each, nn.Parameter)]
         whole = [each for each in held if base_of(each) is None and (type(each) is Tensor or not each.requires_grad)]
         weights = [each for module in self._modules for each in own_parameters_of(module).values()]

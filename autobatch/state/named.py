@@ -5,15 +5,14 @@ from __future__ import annotations
 import functools
 import inspect
 import types
-from collections import deque
 from collections.abc import Iterable, Sequence
-from itertools import islice
 from typing import Any
 
 from torch import Tensor, nn
 
+from autobatch.state.containers import container_class
 from autobatch.state.inventory import own_attributes_of
-from autobatch.state.reachable import MOST_ITEMS, is_infrastructure, names_in, variables_of
+from autobatch.state.reachable import is_infrastructure, is_users, names_in, referents_of
 from autobatch.state.rng import is_generator
 from autobatch.state.variables import Variables
 from autobatch.torch_internals import forward_hooks_of
@@ -52,16 +51,16 @@ def _parts(thing: Any) -> tuple[Iterable[object], Iterable[object]]:
             *methods_of(thing.__self__.__class__, getattr(thing, "__name__", "")),
         )
     if kind is functools.partial:
-        return (), (thing.func, *thing.args, *thing.keywords.values())
+        return (), referents_of(thing)
     if kind is types.FunctionType:
         if is_infrastructure(thing.__globals__.get("__name__")):
             return (), [thing.__wrapped__] if hasattr(thing, "__wrapped__") else ()
-        return [Variables(thing)], variables_of(thing).values()
-    if issubclass(kind, dict | list | tuple | set | deque):
-        return [thing], islice(dict.values(thing) if issubclass(kind, dict) else thing, MOST_ITEMS)
+        return [Variables(thing), vars(thing)], referents_of(thing)
+    if container_class(thing) or issubclass(kind, tuple):
+        return [thing], referents_of(thing)
     if issubclass(kind, Tensor | nn.Module) or is_generator(kind):
         return [thing], ()
-    if issubclass(kind, type) or (is_infrastructure(kind.__module__) and kind is not types.SimpleNamespace):
+    if issubclass(kind, type) or not is_users(kind):
         return (), ()
     generators = [each for each in getattr(thing, "__dict__", {}).values() if is_generator(type(each))]
     return [thing, *generators], methods_of(kind, "__call__")

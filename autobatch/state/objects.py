@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import threading
 import types
-from argparse import Namespace
 from collections import defaultdict, deque
 from collections.abc import Collection, Hashable, Iterable
 from dataclasses import dataclass
@@ -19,11 +18,11 @@ from torch.optim.lr_scheduler import LRScheduler
 
 from autobatch.memory.storages import storages_of
 from autobatch.state.arrays import SavedArrays, has_own_memory, is_ndarray
-from autobatch.state.containers import CONTAINERS
+from autobatch.state.containers import CONTAINERS, MOST_ITEMS, affordable, container_class, length_of
 from autobatch.state.inventory import Inventory, own_attributes_of
 from autobatch.state.named import methods_of
 from autobatch.state.optimizers import parameters_of, state_of
-from autobatch.state.reachable import OBJECTS_PER_MODULE, is_infrastructure, referents_of
+from autobatch.state.reachable import HOLDERS, OBJECTS_PER_MODULE, is_infrastructure, referents_of
 from autobatch.state.variables import SavedVariables
 from autobatch.torch_internals import forward_hooks_of, version_of
 
@@ -70,6 +69,7 @@ class SavedObjects:
     Args:
         near: Objects that a `SavedVariables` has. They are only followed.
         kinds: Follow only these, from an earlier `changed_kinds()`. That is much quicker than following everything.
+            Among them are the ids of the long containers to copy.
         keeps_updates: Leave out what shares an optimizer's memory, because its update may have to stand.
     """
 
@@ -89,6 +89,10 @@ class SavedObjects:
             key: SavedVariables([node.thing], with_counters=node.belongs_to_model)
             for key, node in self._nodes.items()
             if not node.is_in_module and (node.belongs_to_model or key not in near_ids)
+        }
+        self._long = {
+            id(each): SavedVariables([each], with_counters=self._nodes[id(each)].belongs_to_model, long_ids=[id(each)])
+            for each in _long_containers_among(self._nodes.values(), kinds)
         }
         optimizers = inventory.optimizers if keeps_updates else []
         updated = set(storages_of([*parameters_of(optimizers), *state_of(optimizers)]))
@@ -110,13 +114,18 @@ class SavedObjects:
         return [self._nodes[key].thing for key in self._changed()]
 
     def changed_kinds(self) -> set[Hashable]:
-        return {_kind_of(self._nodes[key].thing) for key in self._changed_and_above()}
+        kinds = {_kind_of(self._nodes[key].thing) for key in self._changed_and_above()}
+        return kinds | {key for key in self.rewritten() if not self._nodes[key].is_in_batch}
+
+    def rewritten(self) -> dict[int, SavedVariables]:
+        """The copies of the long containers that have not merely grown, for which their length would do."""
+        return {key: saved for key, saved in self._long.items() if not saved.has_only_grown()}
 
     def restore(self) -> None:
         # A flag in an object above a change, or an index in a container beside it, may describe what has changed.
         changed = self._changed_and_above()
         beside = {held for holder, held in self._references if holder in changed}
-        for key, saved in self._saved.items():
+        for key, saved in (self._saved | self.rewritten()).items():
             if key in changed or (key in beside and isinstance(self._nodes[key].thing, _COLLECTIONS)):
                 saved.restore(only_results=False)
         self._arrays.restore()
@@ -124,7 +133,7 @@ class SavedObjects:
     def _changed(self) -> dict[int, str]:
         written = [*self._arrays.changed(), *(each for each, version in self._versions if version_of(each) != version)]
         names = {id(each): f"an array or a tensor of shape {tuple(each.shape)}" for each in written}
-        for key, saved in self._saved.items():
+        for key, saved in (self._saved | self.rewritten()).items():
             for name in [name for name, is_result in saved.changes() if is_result][:1]:
                 thing = self._nodes[key].thing
                 names[key] = name if isinstance(thing, _COLLECTIONS + _CODE) else f"{type(thing).__name__}.{name}"
@@ -207,7 +216,7 @@ def _is_followed(thing: Any) -> bool:
 
 @lru_cache(maxsize=1024)
 def _follows_instances_of(kind: type) -> bool:
-    if issubclass(kind, (*_COLLECTIONS, *_FUNCTIONS, types.SimpleNamespace, Namespace)):
+    if issubclass(kind, (*_COLLECTIONS, *_FUNCTIONS, *HOLDERS)):
         return True
     is_from_loop = any(str(base.__module__).partition(".")[0] in _TRAINING_LOOPS for base in kind.__mro__)
     return not (is_from_loop or issubclass(kind, _LEFT_ALONE) or is_infrastructure(kind.__module__))
@@ -218,6 +227,14 @@ def _kind_of(thing: Any) -> Hashable:
     if is_ndarray(thing):
         return thing.dtype, thing.ndim
     return thing.__code__ if type(thing) is types.FunctionType else thing if isinstance(thing, type) else type(thing)
+
+
+def _long_containers_among(nodes: Iterable[_Node], kinds: Collection[Hashable] | None) -> list[Any]:
+    """All of the batch's. Of the others, those that are known to be rewritten, or else the nearest."""
+    long = [node for node in nodes if container_class(node.thing) and length_of(node.thing) > MOST_ITEMS]
+    own = [node.thing for node in long if not node.is_in_batch]
+    chosen = affordable(own) if kinds is None else (each for each in own if id(each) in kinds)
+    return [*(node.thing for node in long if node.is_in_batch), *chosen]
 
 
 def _arrays_among(nodes: Iterable[_Node], updated: set[UntypedStorage]) -> list[Any]:

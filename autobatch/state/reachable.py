@@ -6,7 +6,8 @@ import functools
 import sys
 import types
 import weakref
-from collections import deque
+from argparse import Namespace
+from collections import ChainMap, UserDict, UserList
 from collections.abc import Iterable
 from contextlib import suppress
 from itertools import islice
@@ -15,8 +16,11 @@ from typing import Any
 from torch import Tensor, nn
 from torch.optim import Optimizer
 
+from autobatch.state.containers import CONTAINERS, MAPPINGS, MOST_ITEMS, container_class
+
+# The standard library's classes that hold the user's values in attributes.
+HOLDERS = (types.SimpleNamespace, Namespace, UserDict, UserList, ChainMap)
 _DEPTH, _SHALLOW_DEPTH = 8, 2
-MOST_ITEMS = 256  # a longer container is data, not a collection of models
 _MOST_OBJECTS = 100_000
 # Allowed on top of such a limit, or the tables and weights of a model with many experts would use it up.
 OBJECTS_PER_MODULE = 16
@@ -53,23 +57,34 @@ def referents_of(thing: Any) -> Iterable[object]:
     if isinstance(thing, types.MethodType):
         return thing.__self__, thing.__func__
     if isinstance(thing, functools.partial):
-        return thing.func, *thing.args, *thing.keywords.values()
+        return thing.func, *thing.args, *thing.keywords.values(), thing.keywords
     if isinstance(thing, types.FunctionType):
-        return variables_of(thing).values()
-    if isinstance(thing, dict):
-        return islice(dict.values(thing), MOST_ITEMS)
-    if type(thing) in (list, set, deque) or isinstance(thing, tuple):
+        return *variables_of(thing).values(), *vars(thing).values()
+    if isinstance(thing, tuple):
         return islice(thing, MOST_ITEMS)
-    values = list(slots_of(thing).values())
-    with suppress(AttributeError, TypeError):
-        table = object.__getattribute__(thing, "__dict__")
-        values += table.values()
+    base = container_class(thing)
+    values = list(islice((base.values if base in MAPPINGS else base.__iter__)(thing), MOST_ITEMS)) if base else []
+    if type(thing) not in CONTAINERS:
+        values += *slots_of(thing).values(), *vars_of(thing).values()
     # A module has a dozen empty tables of hooks.
     return [each for each in values if not _is_empty(each)] if isinstance(thing, nn.Module) else values
 
 
 def _is_empty(value: object) -> bool:
     return isinstance(value, dict | set) and not value
+
+
+def is_users(kind: type) -> bool:
+    """Whether the attributes of such an object are the user's state."""
+    return kind in HOLDERS or not is_infrastructure(kind.__module__)
+
+
+def vars_of(thing: object) -> dict[str, object]:
+    """The object's own `__dict__`, or an empty one. Its `__getattr__` is not asked."""
+    try:
+        return object.__getattribute__(thing, "__dict__")  # type: ignore[no-any-return]
+    except (AttributeError, TypeError):
+        return {}
 
 
 def slots_of(thing: object) -> dict[str, object]:

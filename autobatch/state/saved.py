@@ -191,6 +191,10 @@ class SavedState:
         """The containers, functions, objects and arrays in which those have changed."""
         return [*self.variables.holders_of_results(), *(self.objects.changed() if self.objects else ())]
 
+    def rewritten_ids(self) -> set[int]:
+        """Those of the long containers that have changed other than by growing at their end."""
+        return set(self.objects.rewritten()) if self.objects else set()
+
     def generation_to_collect(self) -> int:
         """A full garbage collection is slow, and needless while all that was made since the save is still young."""
         if self._collections != _collections_of_older_objects():

@@ -14,8 +14,10 @@ from autobatch.state.variables import SavedVariables
 class Snapshot:
     """What some containers, functions, objects and arrays hold now, and the attributes of some modules."""
 
-    def __init__(self, holders: Sequence[object], modules: Collection[nn.Module] = ()) -> None:
-        self._variables = SavedVariables(holders, with_counters=True)
+    def __init__(
+        self, holders: Sequence[object], long_ids: Collection[int] = (), modules: Collection[nn.Module] = ()
+    ) -> None:
+        self._variables = SavedVariables(holders, with_counters=True, long_ids=long_ids)
         self._arrays = SavedArrays(filter(is_ndarray, holders))
         self._attributes = save_attributes(modules, with_weights=True)
 

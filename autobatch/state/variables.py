@@ -5,18 +5,33 @@ from __future__ import annotations
 import operator
 import types
 from collections import deque
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Collection, Iterable, Iterator, Sequence
 from itertools import islice
 from typing import Any
 
 from torch import Tensor, nn
 from torch.amp import GradScaler, autocast
+from torch.distributions import Distribution
 from torch.optim import Optimizer
 
 from autobatch.data.structure import is_array, leaves
-from autobatch.state.reachable import MOST_ITEMS, slots_of, variables_of
+from autobatch.state.arrays import is_ndarray
+from autobatch.state.containers import (
+    CONTAINERS,
+    MAPPINGS,
+    MOST_ITEMS,
+    container_class,
+    copy_of,
+    length_of,
+    refill,
+    starts_with,
+    truncate,
+    values_of,
+)
+from autobatch.state.reachable import is_users, referents_of, slots_of, variables_of, vars_of
 
-_ABSENT = object()
+_ABSENT, _RESULTS_DEPTH = object(), 3
+_ITEMS, _LENGTH = object(), object()  # in place of a key, for a change to a container as a whole
 _SAVED_ELSEWHERE = (Tensor, nn.Module, Optimizer, GradScaler, autocast, types.MethodType)
 
 
@@ -24,7 +39,8 @@ class SavedVariables:
     """Shallow copies of the containers, objects and functions' variables among `things`.
 
     `owner` is the instance whose method the step is. All that it holds counts as a result. So does a counter,
-    `with_counters`, and all that `schedules` hold: the dictionaries of schedulers and of parameter groups.
+    `with_counters`, and all that `schedules` hold: the dictionaries of schedulers and of parameter groups. Of a long
+    container only the length is saved, unless it is among `long_ids`.
     """
 
     def __init__(
@@ -34,21 +50,25 @@ class SavedVariables:
         *,
         with_counters: bool = False,
         schedules: Sequence[dict[str, Any]] = (),
+        long_ids: Collection[int] = (),
     ) -> None:
         self._owner, self._with_counters, self._schedules = owner, with_counters, schedules
         self.side_effect: str | None = None  # the first variable that `restore` found changed, and holding no result
-        self._lists: list[tuple[Any, int, Any]] = []
+        self._lengths: list[tuple[Any, int]] = []
+        self._lists: list[tuple[Any, Any]] = []  # and deques and sets
         self._tables: list[tuple[Any, dict[Any, Any]]] = [(each, each.copy()) for each in schedules]
         self._others: list[tuple[Any, dict[str, Any]]] = []  # functions, classes and objects with slots
         for thing in things:
-            if type(thing) in (list, deque) or (type(thing) is set and len(thing) <= MOST_ITEMS):
-                self._lists.append((thing, len(thing), list(thing) if len(thing) <= MOST_ITEMS else None))
-            elif type(thing) is types.FunctionType or isinstance(thing, type):
+            if base := container_class(thing):
+                if length_of(thing) <= MOST_ITEMS or id(thing) in long_ids:
+                    (self._tables if base in MAPPINGS else self._lists).append((thing, copy_of(thing)))
+                elif base is not set:
+                    self._lengths.append((thing, length_of(thing)))
+            if type(thing) is types.FunctionType or isinstance(thing, type):
                 self._others.append((thing, _entries_of(thing)))
-            elif isinstance(thing, dict) or not isinstance(thing, _SAVED_ELSEWHERE):
-                table = thing if isinstance(thing, dict) else getattr(thing, "__dict__", None)
-                if isinstance(table, dict) and len(table) <= MOST_ITEMS:
-                    self._tables.append((table, dict(table)))
+            if not (type(thing) in CONTAINERS or isinstance(thing, (type, *_SAVED_ELSEWHERE))):
+                if isinstance(table := vars_of(thing), dict) and len(table) <= MOST_ITEMS:
+                    self._tables.append((table, copy_of(table)))
                 if slots := slots_of(thing):
                     self._others.append((thing, slots))
 
@@ -67,45 +87,65 @@ class SavedVariables:
         results = [(old, new) for holder, _, old, new in self._changes() if self._is_result(holder, old, new)]
         return bool(results) and all((old is None or old is _ABSENT) and type(new) is float for old, new in results)
 
+    def has_only_grown(self) -> bool:
+        """Whether the containers that have a copy are as they were, but for further items at their end."""
+        return all(starts_with(container, saved) for container, saved in (*self._lists, *self._tables))
+
     def restore(self, *, only_results: bool) -> None:
         """Whole numbers and flags may count the attempts themselves, so `only_results` leaves them."""
+        reordered = set()
         for holder, key, old, new in list(self._changes()):
             if not self._is_result(holder, old, new):
                 self.side_effect = self.side_effect or self._name_of(holder, key)
                 if only_results:
                     continue
-            if isinstance(holder, types.FunctionType):
-                _assign(holder, key, old)
+            if key is _LENGTH:
+                truncate(holder, old)
+            elif key is _ITEMS:
+                refill(holder, old)
             elif isinstance(holder, dict):
                 holder.pop(key, None) if old is _ABSENT else operator.setitem(holder, key, old)
-            elif isinstance(holder, list | deque | set):
-                kept = list(holder)[:key] if old is None else old
-                holder.clear()
-                holder.update(kept) if isinstance(holder, set) else holder.extend(kept)
+                if new is _ABSENT:  # the entry has come back, but at the end
+                    reordered.add(id(holder))
             else:
-                delattr(holder, key) if old is _ABSENT else setattr(holder, key, old)
+                _assign(holder, key, old)
+        for table, saved in self._tables:
+            if id(table) in reordered:
+                now = copy_of(table)
+                refill(table, {key: now[key] for key in saved | now if key in now})
 
     def _changes(self) -> Iterator[tuple[Any, Any, Any, Any]]:
-        for items, length, saved in self._lists:
-            known = set(map(id, saved or ()))
-            new = list(items)[length:] if saved is None else [each for each in items if id(each) not in known]
-            if new or len(items) != length:
-                yield items, length, saved, new
-        pairs = [(table, table, saved) for table, saved in self._tables]
+        """The holder, key, old value and new value. For a list, the new value is the items that came, went or moved."""
+        for container, length in self._lengths:
+            if length_of(container) != length:
+                yield container, _LENGTH, length, values_of(container)[length:]
+        for items, saved in self._lists:
+            if length_of(items) != len(saved) or not starts_with(items, saved):
+                now = copy_of(items)
+                kept = set(map(id, now)).intersection(map(id, saved))
+                yield items, _ITEMS, saved, [each for each in (*now, *saved) if id(each) not in kept] or [*saved]
+        pairs = [(table, copy_of(table), saved) for table, saved in self._tables]
         for holder, now, saved in pairs + [(each, _entries_of(each), saved) for each, saved in self._others]:
-            for key, value in (dict.fromkeys(saved, _ABSENT) | dict(now.items())).items():
+            for key, value in (dict.fromkeys(saved, _ABSENT) | now).items():
                 if value is not (old := saved.get(key, _ABSENT)):
                     yield holder, key, old, value
 
     def _is_result(self, holder: Any, old: Any, value: Any) -> bool:
-        """Whether the value is or holds a tensor, an array or a float, or is kept by the owner."""
+        """Whether a tensor, an array or a float has come or gone, or the holder is kept by the owner."""
         if _holds(getattr(self._owner, "__dict__", None), holder, 3) or any(holder is each for each in self._schedules):
             return True
-        is_counter = type(old) is type(value) is int or (type(old) is type(holder) is list and len(old) == len(holder))
+        is_counter = type(old) is type(value) is int or (
+            type(old) is list and isinstance(holder, list | deque) and len(old) == length_of(holder)
+        )
         if is_counter and self._with_counters:
             return True
         found = (leaf[0] if type(leaf) is list else leaf for _, leaf in leaves(value))
-        return any(is_array(leaf) or isinstance(leaf, float) for leaf in found)
+        if any(is_array(leaf) or isinstance(leaf, float) for leaf in found):
+            return True
+        # A connection that is replaced by one with the same settings must not come back.
+        return (
+            not isinstance(holder, list | deque | set) and bool(had := _results_in(old)) and had != _results_in(value)
+        )
 
     def _name_of(self, holder: Any, key: Any) -> str:
         if not isinstance(holder, dict | list | deque | set):
@@ -116,31 +156,36 @@ class SavedVariables:
 
 
 class Variables:
-    """The variables that a function names, as a table that can be assigned to."""
+    """The variables that a function names, or an object's slots, as a table that can be assigned to."""
 
-    __slots__ = ("_function",)
+    __slots__ = ("_holder",)
 
-    def __init__(self, function: types.FunctionType) -> None:
-        self._function = function
-
-    def keys(self) -> Iterable[str]:
-        return variables_of(self._function).keys()
-
-    def values(self) -> Iterable[object]:
-        return variables_of(self._function).values()
+    def __init__(self, holder: object) -> None:
+        self._holder = holder
 
     def items(self) -> Iterable[tuple[str, object]]:
-        return variables_of(self._function).items()
+        return _entries_of(self._holder).items()
 
     def __setitem__(self, name: str, value: object) -> None:
-        if variables_of(self._function).get(name, _ABSENT) is not value:
-            _assign(self._function, name, value)
+        if _entries_of(self._holder).get(name, _ABSENT) is not value:
+            _assign(self._holder, name, value)
 
 
 def _entries_of(thing: Any) -> dict[str, Any]:
     if isinstance(thing, types.FunctionType):
         return variables_of(thing)
     return dict(vars(thing)) if isinstance(thing, type) else slots_of(thing)
+
+
+def _results_in(value: Any, depth: int = _RESULTS_DEPTH) -> list[object]:
+    """The floats in a value, and the ids of its tensors and arrays."""
+    if isinstance(value, float | Tensor) or is_ndarray(value):
+        return [value if isinstance(value, float) else id(value)]
+    kind = type(value)
+    is_data = container_class(value) or issubclass(kind, tuple | Distribution) or is_users(kind)
+    if not (depth and is_data) or issubclass(kind, (type, *_SAVED_ELSEWHERE)):
+        return []
+    return [result for each in referents_of(value) for result in _results_in(each, depth - 1)]
 
 
 def _holds(container: Any, wanted: Any, depth: int) -> bool:
@@ -150,10 +195,14 @@ def _holds(container: Any, wanted: Any, depth: int) -> bool:
     return any(_holds(each, wanted, depth - 1) for each in items)
 
 
-def _assign(function: types.FunctionType, name: str, value: Any) -> None:
-    cells = dict(zip(function.__code__.co_freevars, function.__closure__ or (), strict=True))
+def _assign(holder: object, name: str, value: Any) -> None:
+    if not isinstance(holder, types.FunctionType):
+        base: Any = type(holder) if isinstance(holder, type) else object  # a frozen dataclass would refuse
+        base.__delattr__(holder, name) if value is _ABSENT else base.__setattr__(holder, name, value)
+        return
+    cells = dict(zip(holder.__code__.co_freevars, holder.__closure__ or (), strict=True))
     if name not in cells:
-        function.__globals__.pop(name) if value is _ABSENT else function.__globals__.update({name: value})
+        holder.__globals__.pop(name) if value is _ABSENT else holder.__globals__.update({name: value})
     elif value is _ABSENT:
         del cells[name].cell_contents
     else:

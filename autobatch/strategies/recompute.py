@@ -17,7 +17,7 @@ from torch.utils.checkpoint import checkpoint
 from autobatch.data.structure import leaves, map_leaves
 from autobatch.state.modules import ModuleState
 from autobatch.state.named import named_by
-from autobatch.state.reachable import objects_near
+from autobatch.state.reachable import objects_near, slots_of
 from autobatch.state.rng import RandomGenerators, is_generator, reseed_cudnn
 from autobatch.strategies.errors import CannotRecompute, ChangesInput
 from autobatch.strategies.samples import OutputSamples
@@ -98,7 +98,7 @@ class Recompute:
         tensors: list[Tensor] = []
         passes = count()
         template = map_leaves(lambda leaf: _take_out(leaf, tensors), (args, kwargs))
-        opaque = [leaf for _, leaf in leaves(template) if hasattr(leaf, "__dict__") and not isinstance(leaf, nn.Module)]
+        opaque = [leaf for _, leaf in leaves(template) if _has_attributes(leaf) and not isinstance(leaf, nn.Module)]
         others = (
             [each for each in objects_near(opaque) if not (callable(each) or isinstance(each, Tensor))]
             if opaque
@@ -169,6 +169,10 @@ class Recompute:
         tensors.clear()
         inputs.clear()
         return output
+
+
+def _has_attributes(thing: object) -> bool:
+    return hasattr(thing, "__dict__") or bool(slots_of(thing))
 
 
 def _devices_of(tensors: Iterable[Tensor]) -> set[torch.device]:

@@ -9,9 +9,8 @@ from typing import Any
 from torch import Tensor, nn
 
 from autobatch.data.structure import tensors_in
-from autobatch.state.containers import CONTAINERS
+from autobatch.state.containers import CONTAINERS, MOST_ITEMS
 from autobatch.state.inventory import is_metric
-from autobatch.state.reachable import MOST_ITEMS
 from autobatch.state.requires_grad import SavedRequiresGrad
 from autobatch.state.saved import SavedState
 from autobatch.state.snapshot import Snapshot
@@ -95,6 +94,6 @@ class SameResultsInChunks:
         """Call it after each chunk's forward pass."""
         self._chunks += 1
         if self._chunks == 1:
-            self._after_first = Snapshot(self._state.holders_of_results())
+            self._after_first = Snapshot(self._state.holders_of_results(), self._state.rewritten_ids())
         elif self._chunks == 2 and self._after_first.is_outdated():
             raise StaleAnalysis("a module changes a variable or an object, which must happen once for each batch")

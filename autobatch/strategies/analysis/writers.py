@@ -29,7 +29,7 @@ def modules_that_write(
     The same goes for the attributes of the `stateful` modules, which a hook on any other module may be writing.
     """
     positions = state.inventory.generators.positions_outside_torch if with_draws else bytes
-    changed = state.holders_of_results()
+    changed, rewritten_ids = state.holders_of_results(), state.rewritten_ids()
     found: list[nn.Module] = []
     before: dict[nn.Module, tuple[Snapshot, bytes]] = {}
     latest: Snapshot | None = None
@@ -37,7 +37,7 @@ def modules_that_write(
     def enter(module: nn.Module, _: object) -> None:
         nonlocal latest
         if latest is None or latest.is_outdated():  # comparing is quicker than saving
-            latest = Snapshot(changed, stateful)
+            latest = Snapshot(changed, rewritten_ids, stateful)
         before[module] = latest, positions()
 
     def leave(module: nn.Module, *_: object) -> None:

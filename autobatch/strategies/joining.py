@@ -17,7 +17,7 @@ from torch.nn import functional
 from autobatch.data import joining
 from autobatch.data.structure import Path, children, is_array, name_of, rebuild
 from autobatch.strategies.analysis.values import Denominator, Reading
-from autobatch.strategies.errors import NotExact
+from autobatch.strategies.errors import NotExact, StaleAnalysis
 
 
 @dataclass(frozen=True)
@@ -28,6 +28,7 @@ class Rule:
     axis: int = 0
     denominators: frozenset[Denominator] = frozenset()
     has_constant: bool = False
+    constant: object = None  # for "same", the only value for which that is known to hold
     fields: dict[Any, Rule] = field(default_factory=dict)
 
     def all_denominators(self) -> frozenset[Denominator]:
@@ -92,6 +93,8 @@ class Joiner:
         if rule.how == "same":
             if not all(_is_equal(output, first) for output in outputs[1:]):
                 raise NotExact(f"{name_of(path, 'output')} differs between micro-batches in a way that was not seen")
+            if self.is_checked and rule.constant is not None and not _is_equal(first, rule.constant):
+                raise StaleAnalysis(f"{name_of(path, 'output')} may be a count over the rows")
             return first
         if rule.how in ("max", "min"):
             return functools.reduce(functools.partial(_extreme, rule.how), outputs)

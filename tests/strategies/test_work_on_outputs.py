@@ -55,7 +55,7 @@ TREATS_ROWS_APART = {
 def plain(output):
     if isinstance(output, dict):
         return {key: plain(value) for key, value in output.items()}
-    if isinstance(output, list):
+    if isinstance(output, list | tuple):
         return list(map(plain, output))
     if hasattr(output, "tolist"):
         return type(output), plain((output.to_dense() if torch.is_tensor(output) else output).tolist())
@@ -85,6 +85,37 @@ def test_what_is_returned_as_it_left_torch_is_joined(export):
         output = step(inputs)
     assert (bool(fault.fired), step.strategy) == (True, "accumulate")
     assert plain(output["scores"]) == plain(export(model(inputs).detach()))
+
+
+BESIDE_A_LOSS = {
+    "a count made in NumPy": lambda scores, labels: (labels.numpy() == 2).sum(),
+    "a count made in Python": lambda scores, labels: sum(label == 2 for label in labels.tolist()),
+    "a number of distinct values": lambda scores, labels: len(set((labels * scores[:, 0]).tolist())),
+    "NumPy's scalar beside a list": lambda scores, labels: (scores.numpy().max(), labels.tolist()),
+    "arrays beside a list": lambda scores, labels: ([*scores.numpy().T], labels.tolist()),
+}
+
+
+@pytest.mark.parametrize("name", BESIDE_A_LOSS)
+def test_what_python_works_out_beside_a_loss_is_the_whole_batchs(name):
+    def function(batch):
+        scores = model(batch[0])
+        return nn.functional.cross_entropy(scores, batch[1]), BESIDE_A_LOSS[name](scores.detach(), batch[1])
+
+    # Each micro-batch gives the same count, and the rows at their ends give none.
+    model, batch = mlp(), (batch_of(32)[0], torch.tensor([0, 0, 0, 0, 2, 0, 0, 0] * 4))
+    with inject_oom(model[0], above=8) as fault, logged(logging.WARNING) as log:
+        _, extras = autobatch.train_step(model, exact=True)(function)(batch)
+    assert fault.fired
+    assert plain(extras) == plain(function(batch)[1])
+    assert not any("analysis of this step failed" in line for line in log)
+
+
+def test_a_returned_number_that_starts_at_zero_costs_no_accumulation():
+    model, batch = mlp(), batch_of(32)
+    step = autobatch.train_step(model)(lambda batch, epoch: (model(batch[0]).square().mean(), epoch))
+    with inject_oom(model[0], above=8):
+        assert [(step(batch, epoch)[1], step.strategy) for epoch in range(4)] == [(e, "accumulate") for e in range(4)]
 
 
 def wide_outputs(work, **options):

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import math
+from numbers import Real
 from typing import Any
 
 from autobatch.data.structure import Path, children, is_array, is_sequence, leaves, name_of
@@ -45,7 +46,7 @@ class OutputReader:
             self._note_items(large, path)
             return Rule("items")
         entries, others = children(large), children(small) or {}
-        is_exported = is_sequence(large) and any(pair.large.result == large for pair in self._exported_lists())
+        is_exported = is_sequence(large) and any(_is_same(pair.large.result, large) for pair in self._exported_lists())
         if entries is not None and others.keys() == entries.keys() and not is_exported:
             return Rule(
                 "fields", fields={key: self.rule_for(others[key], entries[key], (*path, key)) for key in entries}
@@ -94,7 +95,9 @@ class OutputReader:
             return self._for_value(values.pop(), (), (), path)
         are_extremes = all(value.kind in (Kind.MIN, Kind.MAX) for value in values)  # equal parts give that same value
         if are_extremes and (small is large or _is_same(small, large)):  # a join checks that it stays so
-            return Rule("same")
+            # On copies of one row, a count that Python makes may stay at zero, and one of distinct values at one.
+            may_be_count = isinstance(large, Real) and not isinstance(large, bool) and large in (0, 1)
+            return Rule("same", constant=large if may_be_count else None)
         self.is_per_row = False
         is_growing = (
             isinstance(large, int | float) and isinstance(small, int | float) and self._flow.sizes.grows(small, large)
@@ -137,6 +140,8 @@ def _is_whole_multiple(value: float, unit: float) -> bool:
 
 
 def _is_same(a: Any, b: Any) -> bool:
+    if isinstance(a, list) or isinstance(b, list):  # `==` would give an array if an item, or the other side, is NumPy's
+        return isinstance(a, list) and isinstance(b, list) and len(a) == len(b) and all(map(_is_same, a, b))
     if is_array(a) or is_array(b):
         return bool(getattr(a, "ndim", 0) == getattr(b, "ndim", 0) == 0 and a == b)
     return bool(a == b) or (isinstance(a, float) and isinstance(b, float) and math.isnan(a) and math.isnan(b))

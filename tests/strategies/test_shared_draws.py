@@ -15,6 +15,7 @@ from autobatch.state.rng import RandomGenerators
 from autobatch.testing import inject_oom
 from tests.checks import assert_within_rounding, gradients
 from tests.distributed.wrapping import Unit
+from tests.rigs import card
 
 OWN = numpy.random.default_rng(0)
 TABLE = torch.linspace(1, 3, 64).view(8, 8)
@@ -155,5 +156,7 @@ def test_another_threads_draws_are_not_the_steps():
 
 @pytest.mark.parametrize("device", ["cpu", pytest.param("cuda", marks=pytest.mark.cuda)])
 def test_dropout_between_recurrent_layers_is_accumulated(device):
+    if device == "cuda":  # the dry GPU computes nothing, so a loss there is whatever an earlier test left in memory
+        card.fresh()
     model, batch = nn.LSTM(8, 8, 2, dropout=0.5, batch_first=True, device=device), torch.randn(8, 5, 8, device=device)
     assert strategy_when_split(model, lambda batch: model(batch)[0].square().mean(), batch) == "accumulate"

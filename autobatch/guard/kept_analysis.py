@@ -33,7 +33,7 @@ class KeptAnalysis:
     @classmethod
     def of(cls, analysis: Analysis, batch: Batch, now: Stats) -> KeptAnalysis:
         lifetime = 1 if analysis.is_out_of_memory else _FIRST_LIFETIME  # the shortage may pass
-        return cls(analysis, batch.cost, replace(now), lifetime)
+        return cls(analysis, batch.cost, replace(now), 0 if analysis.is_of_first_call else lifetime)
 
     def stands_for(self, batch: Batch, now: Stats) -> bool:
         return self._age(now) <= self.lifetime and self._suits(batch)
@@ -49,7 +49,7 @@ class KeptAnalysis:
             # Rows that agree do not show that those which differed would now.
             new.analysis.reason = old.reason
         if age > self.lifetime:
-            new.lifetime = max(new.lifetime, min(2 * self.lifetime, _LONGEST_LIFETIME))
+            new.lifetime = max(new.lifetime, min(2 * self.lifetime or 1, _LONGEST_LIFETIME))
             later_splits = new.made_at.split_steps - self.made_at.split_steps - 1
             if later_splits > 0 and (change := _unseen_change(old, new.analysis)):
                 logger.warning(_CHANGED, "has" if change.is_certain else "may have", change.text, later_splits, age)

@@ -53,14 +53,15 @@ def accumulate(
     inputs, outputs, has_graph = _DetachedInputs(), [], _carries_graph(step, micro_batches[0])
     counted = count_first(step, micro_batches, analysis.loss, state) if counts_first else None
     shares = Shares(step, micro_batches, analysis.loss, state, counted, is_checked=is_checked)
-    repeats, frozen = _Repeats(analysis, state), FrozenWeights(state.parameters() if is_checked else ())
-    unchanged = (SameNumbers(state.inventory.modules), SameResults(state)) if is_checked else ()
+    numbers = SameNumbers(state.inventory.modules if is_checked else ())
+    repeats, frozen = _Repeats(analysis, state, numbers), FrozenWeights(state.parameters() if is_checked else ())
+    unchanged = (numbers, SameResults(state)) if is_checked else ()
     for index, batch in enumerate(micro_batches):
         shares.totals.before_micro_batch(index)
         earlier = repeats.earlier_like(batch, index)
         is_synced = batch is micro_batches[-1] or not step.is_training
         with step.grad_mode(), nullcontext() if is_synced else step.model.deferred_sync():
-            with observer.watching() if earlier is None else observer.reading_only(earlier):
+            with numbers.explaining(), observer.watching() if earlier is None else observer.reading_only(earlier):
                 output, loss = step.forward_and_loss(inputs.of(batch) if has_graph else batch)
             outputs.append(output)
             observer.unused.check(output if loss is None else loss)
@@ -93,15 +94,17 @@ def _carries_graph(step: Step, batch: Batch) -> bool:
 class _Repeats:
     """Says which micro-batches need no check, because nothing could make them take another path than an earlier one."""
 
-    def __init__(self, analysis: Analysis, state: SavedState) -> None:
+    def __init__(self, analysis: Analysis, state: SavedState, numbers: SameNumbers) -> None:
         self._is_blind = analysis.expected is not None and analysis.expected.is_blind_to_values
-        self._state, self._first_with = state, dict[object, int]()
+        self._state, self._numbers, self._first_with = state, numbers, dict[object, int]()
         self._positions = state.inventory.generators.positions_outside_torch() if self._is_blind else None
 
     def earlier_like(self, batch: Batch, index: int) -> int | None:
         if self._is_blind and index == 1:  # a random draw or a counter in Python may decide on the path too
             positions = self._state.inventory.generators.positions_outside_torch()
-            self._is_blind = positions == self._positions and not self._state.variables.changes()
+            self._is_blind = not (
+                positions != self._positions or self._numbers.has_moved() or self._state.variables.changes()
+            )
         if not self._is_blind:
             return None
         with_rows = [leaf for path, leaf in leaves(batch.inputs) if path[0] == 0 or batch.holds_rows(path)]

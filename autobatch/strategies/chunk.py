@@ -57,15 +57,15 @@ def chunked(
         observer, inner = Observer(chunking.expected, has_wrappers=False), list(module.modules())
         named = (each for outer in named_by(inner) if isinstance(outer, nn.Module) for each in outer.modules())
         frozen = FrozenWeights(module.parameters())
-        unchanged = SameNumbers({*inner, *named}), SameResultsInChunks(state)
+        numbers, results = SameNumbers({*inner, *named}), SameResultsInChunks(state)
         for index in range(len(sizes)):
             own_args, own_kwargs = map_with_paths(partial(_chunk_of, parts, index), (args, kwargs))
-            with observer.watching(current_site()):
+            with numbers.explaining(), observer.watching(current_site()):
                 outputs.append(recompute(partial(inside, forward), inner, own_args, own_kwargs))
             observer.unused.check(outputs[-1])
             frozen.check(outputs[-1])
-            for each in unchanged:
-                each.check()
+            numbers.check()
+            results.check()
         return _joined(outputs, chunking)
 
     with ExitStack() as stack:

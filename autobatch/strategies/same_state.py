@@ -2,7 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
 from itertools import chain, islice
 from typing import Any
 
@@ -45,13 +46,30 @@ class SameNumbers:
 
     def __init__(self, modules: Iterable[nn.Module]) -> None:
         self._tables = [attributes_of(each) for each in modules if not is_metric(type(each))]  # type: ignore[arg-type]
-        self._numbers: list[list[float]] = []
+        self._numbers = [self._read()]
+
+    def _read(self) -> list[float]:
+        return _numbers_in(chain.from_iterable(table.values() for table in self._tables))
+
+    def has_moved(self) -> bool:
+        """The first part may move one, as when it notes the length of a cache that it has filled."""
+        return self._numbers[0] != self._numbers[-1]
+
+    @contextmanager
+    def explaining(self) -> Iterator[None]:
+        """If a later part then goes another way, a new analysis can tell which module is the cause."""
+        try:
+            yield
+        except NotExact as refusal:
+            if type(refusal) is NotExact and self.has_moved():
+                raise StaleAnalysis(str(refusal)) from None
+            raise
 
     def check(self) -> None:
         """Call it after each part's forward pass. Two parts are enough to tell."""
-        if len(self._numbers) < 2:
-            self._numbers.append(_numbers_in(chain.from_iterable(table.values() for table in self._tables)))
-            if self._numbers[0] != self._numbers[-1]:
+        if len(self._numbers) < 3:
+            self._numbers.append(self._read())
+            if self._numbers[1] != self._numbers[-1]:
                 raise StaleAnalysis("it changes a module's attribute, which must happen once for each batch")
 
 

@@ -2,8 +2,11 @@
 
 from __future__ import annotations
 
+from collections.abc import Collection
 from functools import partial
 from itertools import islice
+
+from torch import nn
 
 from autobatch.data import layouts
 from autobatch.data.micro_batches import Batch
@@ -13,6 +16,7 @@ from autobatch.state.saved import SavedState
 from autobatch.step.base import Step
 from autobatch.strategies.analysis.checks import ignores_padding
 from autobatch.strategies.analysis.chunkable import find_mixing
+from autobatch.strategies.analysis.first_call import FirstCall
 from autobatch.strategies.analysis.full_size import Dependence, compare_with_full_size, rows_vouched_for
 from autobatch.strategies.analysis.judge import Analysis, is_users_word, judge
 from autobatch.strategies.analysis.pair import Sizes
@@ -94,22 +98,34 @@ def _analyse_layout(step: Step, batch: Batch, state: SavedState, first_row: int)
     else:
         return _out_of_memory(batch)
     small, large, outputs = runs[1].trace, runs[2].trace, runs[2].plain_outputs()
-    has_raised = bool(runs[2].error)
+    has_raised, first_call = bool(runs[2].error), FirstCall(runs[0], runs[2], state)
     analysis = judge(runner, step, batch, state, runs, row, sizes)
+    first_call.forget_what_has_changed_again()
     if has_raised and not analysis.chunkable():
         analysis.mixing = partial(find_mixing, small, large, sizes, Dependence())
         return analysis
     # This comes late, because a cache of the step's may be left holding fake tensors.
     dependence = compare_with_full_size(runner, batch, row, sizes, small, large, outputs)
-    chunkable, analysis.max_rows = analysis.chunkable, rows_vouched_for(batch)
-    analysis.chunkable = lambda: {key: ways for key, ways in chunkable().items() if key not in dependence.modules}
+    analysis.max_rows = rows_vouched_for(batch)
+    _never_chunk(analysis, dependence.modules)
     analysis.mixing = partial(find_mixing, small, large, sizes, dependence)
     if analysis.reason is None and analysis.expected is not None and not is_users_word(step, batch):
         analysis.reason = dependence.reason
+    other_row = next((each for each in batch.complete_rows() if each != row), row)
+    rows = (batch.copies_of(each, sizes.small) for each in (row, other_row))
+    if (modules := first_call.modules_if_it_matters(runner, *rows)) is not None:
+        analysis.is_of_first_call = analysis.changes_state = True
+        analysis.reason = analysis.reason or Reason("its first call sets up state, or differs from the next")
+        _never_chunk(analysis, modules)
     if analysis.reason is None and step.may_group_by_length and analysis.output.how in ("sum", "mean"):
         size, rules = max(unit, analysis.min_rows), (analysis.loss, analysis.output)
         analysis.ignores_padding = ignores_padding(runner, step, batch, size, rules)
     return analysis
+
+
+def _never_chunk(analysis: Analysis, modules: Collection[nn.Module]) -> None:
+    chunkable = analysis.chunkable
+    analysis.chunkable = lambda: {key: ways for key, ways in chunkable().items() if key not in modules}
 
 
 def _trace(runner: Runner, batch: Batch, sizes: Sizes, is_fake: bool, first_row: int) -> tuple[list[Run], int]:

@@ -79,7 +79,7 @@ def compare_with_parts(
             return "another loss or gradient"
         if step.join is None and not step.has_weight:
             joined = joiner.join([run.output for run in apart], output_rule)
-            if not _agree(together.output, joined, tolerance, output_rule, is_strict=is_strict):
+            if not agree(together.output, joined, tolerance, output_rule, is_strict=is_strict):
                 return "other outputs"
         return None
 
@@ -110,7 +110,7 @@ def _shares(joiner: Joiner, rule: Rule) -> list[float]:
 
 def _losses_agree(together: Run, apart: list[Run], shares: list[float], tolerance: float) -> bool:
     counted: list[tuple[Any, float]] = [(run, share) for run, share in zip(apart, shares, strict=True) if share]
-    if not _agree(together.loss, sum(run.loss * share for run, share in counted), tolerance):
+    if not agree(together.loss, sum(run.loss * share for run, share in counted), tolerance):
         return False
     if together.gradients is None:
         return True
@@ -135,13 +135,13 @@ def _tolerance(run: Run) -> float:
     return 1e-2 if torch.cuda.is_initialized() else 1e-3  # convolutions there round to TensorFloat-32
 
 
-def _agree(whole: Any, joined: Any, tolerance: float, rule: Rule | None = None, *, is_strict: bool = False) -> bool:
+def agree(whole: Any, joined: Any, tolerance: float, rule: Rule | None = None, *, is_strict: bool = False) -> bool:
     if rule is not None and rule.how in ("none", "guess"):
         return True
     if (entries := children(whole)) is not None:
         others, fields = children(joined) or {}, rule.fields if rule else {}
         return entries.keys() == others.keys() and all(
-            _agree(entries[k], others[k], tolerance, fields.get(k), is_strict=is_strict) for k in entries
+            agree(entries[k], others[k], tolerance, fields.get(k), is_strict=is_strict) for k in entries
         )
     if not (isinstance(whole, float) or is_array(whole)):
         return whole is joined or bool(whole == joined)

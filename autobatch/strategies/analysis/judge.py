@@ -63,6 +63,7 @@ class Analysis:
     has_finished: bool = False  # whether the step ran to its end on a few rows of this layout
     is_out_of_memory: bool = False
     changes_state: bool = False
+    is_of_first_call: bool = False  # which does something to the whole batch that later calls will not
     ignores_padding: bool = False
     hidden_write: Path | None = None
     operators: int = 0

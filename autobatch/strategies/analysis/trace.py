@@ -79,7 +79,10 @@ class Trace:
         return ref
 
     def depends_on_batch(self, tensor: Tensor) -> bool:
-        return self.ref_of(tensor).id in self._from_batch
+        return self.is_from_batch(self.ref_of(tensor))
+
+    def is_from_batch(self, ref: Ref) -> bool:
+        return ref.id in self._from_batch
 
     def ref_of(self, tensor: Tensor) -> Ref:
         """A write to the tensor's memory since, through another view or outside torch, is recorded as an operator."""
@@ -168,7 +171,7 @@ class Trace:
         is_write = is_other_data(tensor, data)
         if is_write:
             self.state_writes.append(len(self.ops))
-            self._add(".data =", {}, [])
+            self._add(".data =", {"data": self.ref_of(data)}, [])
         return not (is_write or is_fake(data))
 
     def note_gradient_use(self, tensor: Tensor) -> None:

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Collection, Iterator
 from contextlib import ExitStack, contextmanager
+from dataclasses import dataclass, field
 
 import torch
 from torch import nn
@@ -28,32 +29,45 @@ def modules_that_write(
 
     The same goes for the attributes of the `stateful` modules, which a hook on any other module may be writing.
     """
-    positions = state.inventory.generators.positions_outside_torch if with_draws else bytes
-    changed, rewritten_ids = state.holders_of_results(), state.rewritten_ids()
-    found: list[nn.Module] = []
-    before: dict[nn.Module, tuple[Snapshot, bytes]] = {}
-    latest: Snapshot | None = None
+    changed = state.holders_of_results()
+    watch = WriterWatch(state, changed, state.rewritten_ids(), stateful, with_draws)
+    if changed or stateful or with_draws:
+        runner.run(batch, is_fake=is_fake, watch=watch.watching)
+    return watch.found
 
-    def enter(module: nn.Module, _: object) -> None:
-        nonlocal latest
-        if latest is None or latest.is_outdated():  # comparing is quicker than saving
-            latest = Snapshot(changed, rewritten_ids, stateful)
-        before[module] = latest, positions()
 
-    def leave(module: nn.Module, *_: object) -> None:
-        snapshot, start = before[module]
-        if snapshot.is_outdated() or positions() != start:
-            found.append(module)
+@dataclass
+class WriterWatch:
+    """Notes the modules during whose calls these holders, or the attributes of the `stateful` modules, change."""
+
+    state: SavedState
+    holders: list[object]
+    long_ids: Collection[int]
+    stateful: Collection[nn.Module] = ()
+    with_draws: bool = False
+    found: list[nn.Module] = field(default_factory=list)
 
     @contextmanager
-    def watching() -> Iterator[None]:
+    def watching(self) -> Iterator[None]:
+        inventory = self.state.inventory
+        positions = inventory.generators.positions_outside_torch if self.with_draws else bytes
+        before: dict[nn.Module, tuple[Snapshot, bytes]] = {}
+        latest: Snapshot | None = None
+
+        def enter(module: nn.Module, _: object) -> None:
+            nonlocal latest
+            if latest is None or latest.is_outdated():  # comparing is quicker than saving
+                latest = Snapshot(self.holders, self.long_ids, self.stateful)
+            before[module] = latest, positions()
+
+        def leave(module: nn.Module, *_: object) -> None:
+            snapshot, start = before[module]
+            if snapshot.is_outdated() or positions() != start:
+                self.found.append(module)
+
         with ExitStack() as hooks:
-            for module in state.inventory.own_modules:
+            for module in inventory.own_modules:
                 if not isinstance(module, torch.jit.ScriptModule):
                     hooks.enter_context(module.register_forward_pre_hook(for_this_thread(enter)))
                     hooks.enter_context(module.register_forward_hook(for_this_thread(leave), prepend=True))
             yield
-
-    if changed or stateful or with_draws:
-        runner.run(batch, is_fake=is_fake, watch=watching)
-    return found

@@ -57,9 +57,23 @@ def centre_in_an_object(layer, x):
     return x - layer.held.value
 
 
+def scale_from_the_size(layer, x):
+    layer.scale = layer.scale or x.numel() ** -0.5
+    return x * layer.scale
+
+
+def gradient_scale_from_the_size(layer, x):
+    layer.scale = layer.scale or x.numel() ** -0.5
+    return (x - x * layer.scale).detach() + x * layer.scale
+
+
 def last_step_of_a_warm_up(layer, x):
     factor, layer.left = 0.5 if layer.left else 1.0, 0
     return x * factor
+
+
+SPECIAL = [act_norm, assigned_data, centre_for_later, scale_as_a_float, centre_in_an_object, last_step_of_a_warm_up]
+SPECIAL += [scale_from_the_size, gradient_scale_from_the_size]
 
 
 def cached_attribute(layer, x):
@@ -102,9 +116,7 @@ def run(work, loss, *, is_guarded, first_call=0):
 
 
 @pytest.mark.parametrize("loss", LOSSES)
-@pytest.mark.parametrize(
-    "work", [act_norm, assigned_data, centre_for_later, scale_as_a_float, centre_in_an_object, last_step_of_a_warm_up]
-)
+@pytest.mark.parametrize("work", SPECIAL)
 def test_such_a_call_sees_the_whole_batch_and_later_ones_are_split_as_usual(work, loss):
     actual, strategies = run(work, loss, is_guarded=True)
     assert_within_rounding(actual, run(work, loss, is_guarded=False)[0])

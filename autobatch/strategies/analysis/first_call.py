@@ -35,7 +35,7 @@ class FirstCall:
         self._holders = [(each, snapshot) for each, snapshot in self._holders if not snapshot.is_outdated()]
 
     def modules_if_it_matters(self, runner: Runner, rows: Batch, other_rows: Batch) -> set[nn.Module] | None:
-        """The modules that make those changes. None if a row is seen to give the same whichever rows came first."""
+        """The modules that make those changes. None if `other_rows` give the same first as they do after `rows`."""
         if not (self._changed or self._has_written or self._holders):
             return None
         if self._is_fake:  # there are no values to compare
@@ -57,5 +57,13 @@ def _writes(trace: Trace) -> list[int]:
 
 
 def _are_alike(one: Run, other: Run) -> bool:
+    """`other` may also have filled a cache."""
+    if (one.error, one.is_finished) != (other.error, other.is_finished) or not _floats(one) <= _floats(other):
+        return False
     result, other_result = (run.output if run.loss is None else run.loss for run in (one, other))
-    return (one.error, one.is_finished) == (other.error, other.is_finished) and agree(result, other_result, _TOLERANCE)
+    return agree(result, other_result, _TOLERANCE)
+
+
+def _floats(run: Run) -> set[object]:
+    """Those that operators were given. One may scale only a gradient, which the loss would not show."""
+    return {(op.key[0], repr(each)) for op in run.trace.ops for each in op.arguments.values() if type(each) is float}

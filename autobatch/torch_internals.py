@@ -87,6 +87,13 @@ def forward_hooks_of(module: nn.Module) -> list[Callable[..., Any]]:
     return [*module._forward_pre_hooks.values(), *module._forward_hooks.values()]
 
 
+def backward_hooks_of(module: nn.Module) -> list[Callable[..., Any]]:
+    """The module's, and those on the gradients of its own parameters."""
+    on_weights = [each._backward_hooks for each in module._parameters.values() if each is not None]
+    tables = filter(None, (module._backward_pre_hooks, module._backward_hooks, *on_weights))
+    return [hook for table in tables for hook in table.values()]
+
+
 def has_backward_hooks(module: nn.Module) -> bool:
     return bool(module._backward_hooks or module._backward_pre_hooks)
 

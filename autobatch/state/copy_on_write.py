@@ -20,8 +20,8 @@ class CopyOnWrite:
     Watching slows every operator down. Outside it, a write shows only afterwards, in the tensor's version counter.
     """
 
-    def __init__(self, tensors: list[Tensor]) -> None:
-        self.tensors, self.backup = tensors, Backup()
+    def __init__(self, tensors: list[Tensor], backup: Backup | None = None) -> None:
+        self.tensors, self.backup = tensors, backup or Backup()
         self.released_after_writes: list[Tensor] = []
         self._versions = {id(each): (each, version_of(each)) for each in tensors if not each.is_inference()}
         self._owner_ids: MutableMapping[UntypedStorage, list[int]] = {}  # weak, once they are watched

@@ -24,7 +24,7 @@ from autobatch.state.named import methods_of
 from autobatch.state.optimizers import parameters_of, state_of
 from autobatch.state.reachable import HOLDERS, OBJECTS_PER_MODULE, is_infrastructure, referents_of
 from autobatch.state.variables import SavedVariables
-from autobatch.torch_internals import forward_hooks_of, version_of
+from autobatch.torch_internals import backward_hooks_of, forward_hooks_of, version_of
 
 _DEPTH, _MOST_OBJECTS = 6, 20_000
 _MOST_ARRAY_BYTES = 64 * 2**20
@@ -190,7 +190,8 @@ def _reachable(
 def _things_below(node: _Node, *, follows_functions: bool) -> list[Any]:
     thing, takes_tensors = node.thing, node.belongs_to_model and not node.is_in_module
     if isinstance(thing, nn.Module):
-        things = [*own_attributes_of(thing).values(), *forward_hooks_of(thing), *methods_of(type(thing), "forward")]  # type: ignore[arg-type]
+        things = [*own_attributes_of(thing).values(), *forward_hooks_of(thing), *backward_hooks_of(thing)]
+        things += methods_of(type(thing), "forward")  # type: ignore[arg-type]
     elif isinstance(thing, type):
         things = [each for each in vars(thing).values() if not callable(each)]
     elif node.is_in_batch and isinstance(thing, list | tuple):  # all of its samples, however many

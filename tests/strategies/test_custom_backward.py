@@ -4,6 +4,7 @@ import copy
 import functools
 import gc
 import threading
+from types import SimpleNamespace
 
 import pytest
 import torch
@@ -12,6 +13,7 @@ from torch.utils.checkpoint import checkpoint
 
 import autobatch
 from autobatch.strategies.analysis.backward import reentrant_checkpoints_inlined
+from autobatch.testing import inject_oom
 from tests.checks import assert_within_rounding, gradients, seed_everything
 from tests.rigs import referee
 from tests.strategies.kinds import TOKENS, WIDTH, Block, Net, batch_of, mean
@@ -120,6 +122,50 @@ MEETING = {
 @pytest.mark.parametrize("name", MEETING)
 def test_a_block_whose_backward_needs_the_whole_batch_gets_it(name, loss):
     assert strategy_for(net_with(MEETING[name]), loss) == "checkpoint"
+
+
+def recorded_statistics(record, is_guarded):
+    """Two steps with a hook that records the squared gradient, as for pruning or a Fisher matrix."""
+    seed_everything(0)
+    model, norms = nn.Sequential(nn.Sequential(nn.Linear(4, 8), nn.Tanh()), nn.Linear(8, 2)), []
+    model.register_buffer("small", torch.zeros(2))
+    model.register_buffer("large", torch.zeros(2**15))
+    model.total, model.held = 0.0, SimpleNamespace(total=0.0)
+    totals = {"bias": torch.zeros(1)}
+    model[1].bias.register_hook(lambda gradient: (record(model, norms, totals, gradient.square().sum()), None)[1])
+
+    def loss(batch):
+        return model(batch).square().mean()
+
+    step = autobatch.train_step(model, exact=True)(loss) if is_guarded else lambda batch: loss(batch).backward()
+    with inject_oom(model[0][0] if is_guarded else nn.Identity(), above=4) as fault:
+        for batch in torch.randn(2, 16, 4):
+            step(batch)
+    assert bool(fault.fired) == is_guarded
+    return [model.small, model.large, totals["bias"], torch.tensor([model.total, model.held.total, *norms])]
+
+
+RECORDS = {
+    "a buffer": lambda model, norms, totals, value: model.small.add_(value),
+    "a large buffer's data": lambda model, norms, totals, value: model.large.data.add_(value),
+    "an attribute": lambda model, norms, totals, value: setattr(model, "total", model.total + value.item()),
+    "an object": lambda model, norms, totals, value: setattr(model.held, "total", model.held.total + value.item()),
+    "a list": lambda model, norms, totals, value: norms.append(value.item()),
+    "a tensor that only the hook names": lambda model, norms, totals, value: totals["bias"].add_(value),
+}
+
+
+@pytest.mark.parametrize("name", RECORDS)
+def test_a_hook_that_records_statistics_gets_the_whole_batchs_gradient_once(name):
+    assert_within_rounding(*(recorded_statistics(RECORDS[name], is_guarded) for is_guarded in (True, False)))
+
+
+def test_a_hook_that_only_counts_its_calls_costs_no_accumulation():
+    model, calls = nn.Linear(4, 2), [0]
+    model.bias.register_hook(lambda _: calls.__setitem__(0, calls[0] + 1))
+    step = autobatch.train_step(model, micro_batch_size=4)(lambda batch: model(batch).square().mean())
+    step(torch.randn(16, 4))
+    assert (step.strategy, calls[0] >= 4) == ("accumulate", True)
 
 
 HARMLESS = {

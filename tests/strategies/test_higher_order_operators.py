@@ -55,6 +55,14 @@ def test_a_search(model):
     assert autobatch.find_batch_size(model, loader, step=lambda batch: model(batch).sum(), **options) == 64
 
 
+@pytest.mark.filterwarnings("ignore:flex_attention called without")
+def test_the_users_word_is_checked_with_gradients_and_stands(model):
+    model.register_buffer("unused", torch.zeros(1))
+    step = autobatch.train_step(model, weight="rows", micro_batch_size=8)(lambda batch: model(batch).square().mean())
+    step(torch.randn(32, 4))
+    assert (step.strategy, step.stats.inexact_steps) == ("accumulate", 0)
+
+
 def test_a_branch_that_reads_the_batch_from_its_closure():
     def scaled(batch):
         scale = torch.cond(torch.tensor(True), lambda: batch.abs().max(), lambda: batch.abs().min(), ())

@@ -68,6 +68,8 @@ def compare_with_parts(
         if failed.is_out_of_memory or failed is together:
             return _UNCHECKED if must_run or with_gradients else None
         return Reason(f"on {size} of its rows the step raised {failed.error}", evidence=Evidence.NO_RESULT)
+    if names := together.changed_in_backward:
+        return Reason(f"its backward pass changes {names[0]}, which must happen once for each batch")
     if any(_has_gradient(run, where_finite_in=together) for run in from_zero):
         return Reason("backward adds a gradient of its own, which each micro-batch would add again")
     joiner = Joiner([part.rows for part in parts], observer.readings, pad_value=step.pad_value)

@@ -8,7 +8,7 @@ from dataclasses import dataclass, field, replace
 from typing import Any, NoReturn
 
 import torch
-from torch import Tensor, nn
+from torch import Tensor
 from torch.optim.optimizer import register_optimizer_step_pre_hook
 
 from autobatch.data.containers import tensors_inside
@@ -16,7 +16,6 @@ from autobatch.data.micro_batches import Batch
 from autobatch.data.structure import (
     Path,
     children,
-    is_array,
     leaves,
     map_leaves,
     map_with_paths,
@@ -27,20 +26,19 @@ from autobatch.data.structure import (
 from autobatch.memory.storages import clear_gradients
 from autobatch.recovery.failure import Failure, clear_frames
 from autobatch.recovery.oom import Cause, cause_of, may_be_oom
-from autobatch.state.attributes import SavedAttributes, is_other_data
-from autobatch.state.inventory import is_metric
+from autobatch.state.attributes import is_other_data
 from autobatch.state.modes import save_modes
-from autobatch.state.modules import save_attributes
 from autobatch.state.requires_grad import SavedRequiresGrad
 from autobatch.state.saved import SavedState
 from autobatch.step.autograd import on_backward
 from autobatch.step.base import Step, TrialRun, current_trial
 from autobatch.strategies.analysis.backward import has_custom_function, reentrant_checkpoints_inlined
+from autobatch.strategies.analysis.changes import Changes, WatchedAttributes, watched_backward
 from autobatch.strategies.analysis.records import Ref
 from autobatch.strategies.analysis.safe_run import SafeRunner
 from autobatch.strategies.analysis.trace import Trace, TraceStopped
 from autobatch.strategies.errors import is_from_saved_tensor_hooks
-from autobatch.torch_internals import base_of, is_fake, version_of
+from autobatch.torch_internals import version_of
 
 _SAMPLED_ELEMENTS = 64
 
@@ -59,10 +57,11 @@ class Run:
     loss: Tensor | None = None
     loss_ref: Ref | None = None
     has_custom_backward: bool = False
+    changed_in_backward: list[str] = field(default_factory=list)  # names of state
     hidden_write: Path | None = None  # an entry of the batch that it changed through `.data` or NumPy
     positions_outside_torch: bytes | None = None  # of Python's and NumPy's generators, if they have moved
     gradients: Tensor | None = None  # a row of a few elements for each
-    changes: dict[nn.Module, list[tuple[str, bool]]] = field(default_factory=dict)  # names, and if they held rows
+    changes: Changes = field(default_factory=dict)
 
     def plain_outputs(self) -> dict[Path, Any]:
         """The whole numbers, flags and strings in the output."""
@@ -98,9 +97,7 @@ class Runner:
         """
         step, state = self._step, self._state
         run = Run(Trace(state.copy_on_write.backup, SafeRunner(is_fake=is_fake, like=like.runner if like else None)))
-        with_weights = not state.inventory.has_fsdp
-        before = {each: save_attributes([each], with_weights=with_weights) for each in state.inventory.modules}
-        positions = state.inventory.generators.positions_outside_torch()
+        before, positions = WatchedAttributes(state.inventory), state.inventory.generators.positions_outside_torch()
         try:
             if draws_first:
                 state.inventory.generators.advance_torch()
@@ -132,7 +129,7 @@ class Runner:
             self._requires_grad = self._requires_grad or SavedRequiresGrad(state.parameters())
             self._requires_grad.restore()
             torch.clear_autocast_cache()
-        run.changes = {m: found for m, saved in before.items() if (found := list(_changes(m, saved, run.trace)))}
+        run.changes = before.changes(run.trace)
         return run
 
     def _forward(self, run: Run, batch: Batch, backward_scale: float | None, watch: Callable[[], Any]) -> None:
@@ -158,7 +155,7 @@ class Runner:
         run.has_custom_backward = bool(trace.hooked) or has_custom_function([loss])
         if backward_scale is not None:
             del output
-            (loss * backward_scale).backward()
+            run.changed_in_backward = watched_backward(loss * backward_scale, self._state, trace)
             # The inputs' gradients differ in shape between a batch and its parts, but their magnitudes add up.
             given = (tensor for tensors in run.inputs.values() for _, tensor in tensors if tensor.is_leaf)
             magnitude = sum(float(each.grad.abs().sum()) for each in given if each.grad is not None)
@@ -250,33 +247,3 @@ def _sample(parameter: Tensor) -> Tensor:
         taken = flat[:: len(flat) // _SAMPLED_ELEMENTS + 1].cpu()
         sample[: len(taken)] = taken.real if taken.is_complex() else taken
     return sample
-
-
-def _changes(module: nn.Module, saved: SavedAttributes, trace: Trace) -> Iterator[tuple[str, bool]]:
-    """The attributes that now hold something else. A weight worked out anew, or an equal table, is no change."""
-    if is_metric(type(module)):  # type: ignore[arg-type]
-        return
-    for name, old, new in saved.changes():
-        tensors = [leaf for _, leaf in leaves(new) if isinstance(leaf, Tensor)]
-        holds_rows = any(map(trace.depends_on_batch, tensors))
-        if holds_rows or not _is_equivalent(old, new):
-            yield (
-                f"{type(module).__name__}.{name}"
-                if isinstance(name, str)
-                else f"a container of {type(module).__name__}",
-                holds_rows,
-            )
-
-
-def _is_equivalent(old: Any, new: Any) -> bool:
-    if isinstance(old, Tensor) and isinstance(new, Tensor):
-        if is_fake(old) or is_fake(new):  # there are no values to compare
-            return True
-        is_derived = new.requires_grad and not isinstance(new, nn.Parameter)
-        is_weight = is_derived or (base_of(new) is not None and not new.untyped_storage().nbytes())
-        return is_weight or (old.shape == new.shape and old.device == new.device and old.equal(new))
-    if isinstance(new, nn.Module):  # as when a forward pass makes its loss function anew
-        return type(old) is type(new)
-    if (entries := children(new)) is not None and (others := children(old)) is not None:
-        return entries.keys() == others.keys() and all(_is_equivalent(others[key], entries[key]) for key in entries)
-    return old is new or (type(old) is type(new) and not is_array(new) and bool(old == new))

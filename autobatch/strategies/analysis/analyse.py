@@ -111,9 +111,7 @@ def _analyse_layout(step: Step, batch: Batch, state: SavedState, first_row: int)
     analysis.mixing = partial(find_mixing, small, large, sizes, dependence)
     if analysis.reason is None and analysis.expected is not None and not is_users_word(step, batch):
         analysis.reason = dependence.reason
-    other_row = next((each for each in batch.complete_rows() if each != row), row)
-    rows = batch.copies_of(row, sizes.large), batch.copies_of(other_row, sizes.small)
-    if (modules := first_call.modules_if_it_matters(runner, *rows)) is not None:
+    if (modules := first_call.modules_if_it_matters(runner, batch, row, sizes)) is not None:
         analysis.is_of_first_call = analysis.changes_state = True
         analysis.reason = analysis.reason or Reason("its first call sets up state, or differs from the next")
         _never_chunk(analysis, modules)

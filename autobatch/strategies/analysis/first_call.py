@@ -8,6 +8,7 @@ from autobatch.data.micro_batches import Batch
 from autobatch.state.saved import SavedState
 from autobatch.state.snapshot import Snapshot
 from autobatch.strategies.analysis.checks import agree
+from autobatch.strategies.analysis.pair import Sizes
 from autobatch.strategies.analysis.runs import Run, Runner
 from autobatch.strategies.analysis.trace import Trace
 from autobatch.strategies.analysis.writers import WriterWatch
@@ -34,14 +35,15 @@ class FirstCall:
         """Call it after a further run."""
         self._holders = [(each, snapshot) for each, snapshot in self._holders if not snapshot.is_outdated()]
 
-    def modules_if_it_matters(self, runner: Runner, rows: Batch, other_rows: Batch) -> set[nn.Module] | None:
-        """The modules that make those changes. None if `other_rows` give the same first as they do after `rows`."""
+    def modules_if_it_matters(self, runner: Runner, batch: Batch, row: int, sizes: Sizes) -> set[nn.Module] | None:
+        """The modules that make those changes. None if other rows give the same in a first call as after this row."""
         if not (self._changed or self._has_written or self._holders):
             return None
         if self._is_fake:  # there are no values to compare
             return self._writers if self._keeps_rows else None
+        other_rows = batch.copies_of(next((each for each in batch.complete_rows() if each != row), row), sizes.small)
         self._state.restore(all_variables=True)
-        runner.run(rows)
+        runner.run(batch.copies_of(row, sizes.large))
         second, third = runner.run(other_rows), runner.run(other_rows)
         self._state.restore(all_variables=True)
         watch = WriterWatch(self._state, [each for each, _ in self._holders], self._long_ids, self._changed)

@@ -104,8 +104,8 @@ class SavedObjects:
         self._versions = [(each, version_of(each)) for each in self.tensors if not each.is_inference()]
 
     def changes(self) -> list[str]:
-        """A name for each object that has changed, other than by getting defaults."""
-        saved = self._saved
+        """A name for each object that has changed, other than by getting defaults or letting results go."""
+        saved = self._saved | self.rewritten()
         return [
             name for key, name in self._changed().items() if not (key in saved and saved[key].has_only_set_defaults())
         ]

@@ -184,8 +184,7 @@ class SavedState:
 
     def changed_results(self) -> list[str]:
         """Names for the tensors, arrays and floats that have changed outside the modules' own attributes."""
-        names = [name for name, is_result in self.variables.changes() if is_result]
-        return names + (self.objects.changes() if self.objects else [])
+        return self.variables.new_results() + (self.objects.changes() if self.objects else [])
 
     def holders_of_results(self) -> list[object]:
         """The containers, functions, objects and arrays in which those have changed."""

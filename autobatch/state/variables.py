@@ -82,10 +82,17 @@ class SavedVariables:
         """The containers, functions and objects in which a result has changed."""
         return [holder for holder, _, old, new in self._changes() if self._is_result(holder, old, new)]
 
+    def new_results(self) -> list[str]:
+        """Names for those that have not merely been let go, as leftovers of an evaluation are."""
+        changes = self._changes()
+        return [
+            self._name_of(holder, key) for holder, key, old, new in changes if self._is_new_result(holder, old, new)
+        ]
+
     def has_only_set_defaults(self) -> bool:
-        """Whether each changed result is a float where there was no value, as when a configuration is completed."""
-        results = [(old, new) for holder, _, old, new in self._changes() if self._is_result(holder, old, new)]
-        return bool(results) and all((old is None or old is _ABSENT) and type(new) is float for old, new in results)
+        """Whether each new result is a float where there was no value, as when a configuration is completed."""
+        results = [(old, new) for holder, _, old, new in self._changes() if self._is_new_result(holder, old, new)]
+        return all((old is None or old is _ABSENT) and type(new) is float for old, new in results)
 
     def has_only_grown(self) -> bool:
         """Whether the containers that have a copy are as they were, but for further items at their end."""
@@ -115,15 +122,15 @@ class SavedVariables:
                 refill(table, {key: now[key] for key in saved | now if key in now})
 
     def _changes(self) -> Iterator[tuple[Any, Any, Any, Any]]:
-        """The holder, key, old value and new value. For a list, the new value is the items that came, went or moved."""
+        """The holder, key, old value and new value. For a list, the new value is the items that came or moved."""
         for container, length in self._lengths:
             if length_of(container) != length:
                 yield container, _LENGTH, length, values_of(container)[length:]
         for items, saved in self._lists:
             if length_of(items) != len(saved) or not starts_with(items, saved):
-                now = copy_of(items)
-                kept = set(map(id, now)).intersection(map(id, saved))
-                yield items, _ITEMS, saved, [each for each in (*now, *saved) if id(each) not in kept] or [*saved]
+                now, known = copy_of(items), set(map(id, saved))
+                new = [each for each in now if id(each) not in known]
+                yield items, _ITEMS, saved, new if new or len(now) < len(saved) else list(now)
         pairs = [(table, copy_of(table), saved) for table, saved in self._tables]
         for holder, now, saved in pairs + [(each, _entries_of(each), saved) for each, saved in self._others]:
             for key, value in (dict.fromkeys(saved, _ABSENT) | now).items():
@@ -132,20 +139,23 @@ class SavedVariables:
 
     def _is_result(self, holder: Any, old: Any, value: Any) -> bool:
         """Whether a tensor, an array or a float has come or gone, or the holder is kept by the owner."""
+        if self._is_new_result(holder, old, value):
+            return True
+        has_gone = not starts_with(holder, old) if _is_list(holder, old) else not _results_in(value)
+        return has_gone and bool(_results_in(old))
+
+    def _is_new_result(self, holder: Any, old: Any, value: Any) -> bool:
         if _holds(getattr(self._owner, "__dict__", None), holder, 3) or any(holder is each for each in self._schedules):
             return True
-        is_counter = type(old) is type(value) is int or (
-            type(old) is list and isinstance(holder, list | deque) and len(old) == length_of(holder)
-        )
-        if is_counter and self._with_counters:
+        has_same_length = _is_list(holder, old) and type(old) is list and len(old) == length_of(holder)
+        if self._with_counters and (has_same_length or type(old) is type(value) is int):
             return True
         found = (leaf[0] if type(leaf) is list else leaf for _, leaf in leaves(value))
         if any(is_array(leaf) or isinstance(leaf, float) for leaf in found):
             return True
-        # A connection that is replaced by one with the same settings must not come back.
-        return (
-            not isinstance(holder, list | deque | set) and bool(had := _results_in(old)) and had != _results_in(value)
-        )
+        # An object that is replaced counts only if its results differ, or a closed connection would come back.
+        had = [] if _is_list(holder, old) else _results_in(old)
+        return bool(had) and _results_in(value) not in (had, [])
 
     def _name_of(self, holder: Any, key: Any) -> str:
         if not isinstance(holder, dict | list | deque | set):
@@ -175,6 +185,11 @@ def _entries_of(thing: Any) -> dict[str, Any]:
     if isinstance(thing, types.FunctionType):
         return variables_of(thing)
     return dict(vars(thing)) if isinstance(thing, type) else slots_of(thing)
+
+
+def _is_list(holder: Any, old: Any) -> bool:
+    """Whether a change is to a list, a deque or a set of which `old` is a copy."""
+    return isinstance(holder, list | deque | set) and isinstance(old, list | set)
 
 
 def _results_in(value: Any, depth: int = _RESULTS_DEPTH) -> list[object]:

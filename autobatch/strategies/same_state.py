@@ -86,7 +86,7 @@ def _numbers_in(values: Iterable[Any], depth: int = _CONTAINER_DEPTH) -> list[fl
 
 
 class SameResults:
-    """The same for variables and plain objects. The first part may set defaults, if the second leaves them alone."""
+    """The same for variables and plain objects. The first part may set defaults or clear, if the second does not."""
 
     def __init__(self, state: SavedState) -> None:
         self._state, self._parts, self._defaults = state, 0, SavedVariables([])
@@ -97,7 +97,7 @@ class SameResults:
         if self._parts == 1:
             if names := self._state.changed_results():
                 raise StaleAnalysis(f"it changes {names[0]}, which must happen once for each batch")
-            self._defaults = SavedVariables(self._state.objects.changed() if self._state.objects else ())
+            self._defaults = SavedVariables(self._state.holders_of_results(), long_ids=self._state.rewritten_ids())
         elif self._parts == 2 and self._defaults.holders_of_results():
             raise NotExact("it changes an object's attribute, which must happen once for each batch")
 

@@ -294,6 +294,30 @@ def test_a_float_that_the_analysis_runs_down_to_a_whole_number_is_seen_to_change
     assert_within_rounding(run(0), run(None))
 
 
+@pytest.mark.parametrize("place", [on_the_model, in_a_closure, in_an_object])
+@pytest.mark.parametrize(
+    ("make", "clear"),
+    [
+        (lambda: UserDict(features=torch.ones(1)), UserDict.clear),
+        (lambda: Meter([torch.ones(1)]), list.clear),
+        (lambda: SimpleNamespace(features=torch.ones(1)), lambda holder: vars(holder).update(features=None)),
+    ],
+)
+def test_clearing_what_an_evaluation_has_left_costs_no_accumulation(make, clear, place):
+    advance = place(model := network(), make(), clear)
+    step = trained(model, lambda x: advance() or model(x).square().mean(), [batch_of(0)], 0, above=4)
+    assert step.strategy == "accumulate"
+
+
+def test_using_up_a_list_contradicts_the_users_weights():
+    model, schedule = network(), [0.5] * 40
+    step = autobatch.train_step(model, weight="rows", micro_batch_size=4)(lambda x: model(x * schedule.pop()).mean())
+    with logged() as log:
+        step(batch_of(0))
+    assert step.stats.inexact_steps == 1
+    assert any("uses up stored values" in text for text in log)
+
+
 def test_a_connection_that_the_step_replaces_does_not_come_back():
     model, numbers = network(), itertools.count()
     model.client = Helper(connection=Helper(number=next(numbers), timeout=5.0))

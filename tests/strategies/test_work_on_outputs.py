@@ -111,8 +111,16 @@ def test_what_python_works_out_beside_a_loss_is_the_whole_batchs(name):
     assert not any("analysis of this step failed" in line for line in log)
 
 
+def test_a_count_of_the_batchs_own_strings_is_the_whole_batchs():
+    model, batch = mlp(), (batch_of(32)[0], [*"aaaabaaa"] * 4)
+    step = autobatch.train_step(model, exact=True)(lambda batch: (model(batch[0]).mean(), batch[1].count("b")))
+    with inject_oom(model[0], above=8) as fault:
+        assert step(batch)[1] == 4
+    assert fault.fired
+
+
 def test_a_returned_number_that_starts_at_zero_costs_no_accumulation():
-    model, batch = mlp(), batch_of(32)
+    model, batch = mlp(), (batch_of(32)[0], ["a name"] * 32)
     step = autobatch.train_step(model)(lambda batch, epoch: (model(batch[0]).square().mean(), epoch))
     with inject_oom(model[0], above=8):
         assert [(step(batch, epoch)[1], step.strategy) for epoch in range(4)] == [(e, "accumulate") for e in range(4)]

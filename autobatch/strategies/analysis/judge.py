@@ -168,7 +168,8 @@ def _read(runner: Runner, small: Run, large: Run, batch: Batch, sizes: Sizes) ->
     flow = Dataflow(small.trace, large.trace, sizes)
     _mark_inputs(flow, small, large, batch)
     misalignment = flow.follow(small.trace.ops, large.trace.ops)
-    reader = OutputReader(flow, misalignment)
+    is_all_tensors = all(isinstance(leaf, torch.Tensor) for _, leaf in leaves(batch.data))
+    reader = OutputReader(flow, misalignment, is_batch_all_tensors=is_all_tensors)
     analysis = Analysis(batch.layout, None, Rule("same"))
     if large.loss_ref is not None:
         analysis.loss = reader.rule_for(small.loss_ref, large.loss_ref)

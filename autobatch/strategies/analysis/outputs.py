@@ -18,8 +18,10 @@ _RULES: dict[Kind, Any] = {Kind.SHARED: "same", Kind.SUM: "sum", Kind.MAX: "max"
 class OutputReader:
     """Makes the rule for an output from its two traced forms. `reasons` gets what cannot be joined for certain."""
 
-    def __init__(self, flow: Dataflow, misalignment: Reason | None) -> None:
+    def __init__(self, flow: Dataflow, misalignment: Reason | None, *, is_batch_all_tensors: bool) -> None:
         self._flow, self._misalignment = flow, misalignment
+        has_exported_rows = any(not isinstance(pair.large.result, float) for pair in flow.exports)
+        self._can_python_count = has_exported_rows or not is_batch_all_tensors
         self.reasons: list[Reason] = []
         self.returned_exports: set[int] = set()
         # Whether only values for single rows, or values that are the same for any rows, were seen.
@@ -97,7 +99,7 @@ class OutputReader:
         if are_extremes and (small is large or _is_same(small, large)):  # a join checks that it stays so
             # On copies of one row, a count that Python makes may stay at zero, and one of distinct values at one.
             may_be_count = isinstance(large, Real) and not isinstance(large, bool) and large in (0, 1)
-            return Rule("same", constant=large if may_be_count else None)
+            return Rule("same", constant=large if may_be_count and self._can_python_count else None)
         self.is_per_row = False
         is_growing = (
             isinstance(large, int | float) and isinstance(small, int | float) and self._flow.sizes.grows(small, large)

@@ -39,7 +39,7 @@ class SavedContainers:
         for flat in [each for each in self._flat if each.may_have_changed()]:
             self._copies += flat.copies()
             self._flat.remove(flat)
-        return [(container, copy) for container, copy in self._copies if _differ(container, copy)]
+        return [(container, copy) for container, copy in self._copies if differs(container, copy)]
 
     def discard(self, ids: Collection[int]) -> None:
         copies = chain(self._copies, *(flat.copies() for flat in self._flat))
@@ -149,9 +149,9 @@ def truncate(container: Any, length: int) -> None:
         container.popitem() if base in MAPPINGS else base.pop(container)
 
 
-def _differ(container: Any, copy: Any) -> bool:
-    if type(container) in CONTAINERS:
-        return len(container) != len(copy) or (bool(copy) and not starts_with(container, copy))
+def differs(container: Any, copy: Any) -> bool:
+    if container_class(container):
+        return length_of(container) != len(copy) or (bool(copy) and not starts_with(container, copy))
     return not _are_same(contents_of(container), contents_of(copy))
 
 

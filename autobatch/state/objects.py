@@ -105,17 +105,17 @@ class SavedObjects:
 
     def changes(self) -> list[str]:
         """A name for each object that has changed, other than by getting defaults or letting results go."""
-        saved = self._saved | self.rewritten()
-        return [
-            name for key, name in self._changed().items() if not (key in saved and saved[key].has_only_set_defaults())
-        ]
+        saved = self._saved | (rewritten := self.rewritten())
+        changed = self._changed(rewritten)
+        return [name for key, name in changed.items() if not (key in saved and saved[key].has_only_set_defaults())]
 
     def changed(self) -> list[object]:
-        return [self._nodes[key].thing for key in self._changed()]
+        return [self._nodes[key].thing for key in self._changed(self.rewritten())]
 
     def changed_kinds(self) -> set[Hashable]:
-        kinds = {_kind_of(self._nodes[key].thing) for key in self._changed_and_above()}
-        return kinds | {key for key in self.rewritten() if not self._nodes[key].is_in_batch}
+        rewritten = self.rewritten()
+        kinds = {_kind_of(self._nodes[key].thing) for key in self._changed_and_above(rewritten)}
+        return kinds | {key for key in rewritten if not self._nodes[key].is_in_batch}
 
     def rewritten(self) -> dict[int, SavedVariables]:
         """The copies of the long containers that have not merely grown, for which their length would do."""
@@ -123,24 +123,24 @@ class SavedObjects:
 
     def restore(self) -> None:
         # A flag in an object above a change, or an index in a container beside it, may describe what has changed.
-        changed = self._changed_and_above()
+        changed = self._changed_and_above(rewritten := self.rewritten())
         beside = {held for holder, held in self._references if holder in changed}
-        for key, saved in (self._saved | self.rewritten()).items():
+        for key, saved in (self._saved | rewritten).items():
             if key in changed or (key in beside and isinstance(self._nodes[key].thing, _COLLECTIONS)):
                 saved.restore(only_results=False)
         self._arrays.restore()
 
-    def _changed(self) -> dict[int, str]:
+    def _changed(self, rewritten: dict[int, SavedVariables]) -> dict[int, str]:
         written = [*self._arrays.changed(), *(each for each, version in self._versions if version_of(each) != version)]
         names = {id(each): f"an array or a tensor of shape {tuple(each.shape)}" for each in written}
-        for key, saved in (self._saved | self.rewritten()).items():
+        for key, saved in (self._saved | rewritten).items():
             for name in [name for name, is_result in saved.changes() if is_result][:1]:
                 thing = self._nodes[key].thing
                 names[key] = name if isinstance(thing, _COLLECTIONS + _CODE) else f"{type(thing).__name__}.{name}"
         return names
 
-    def _changed_and_above(self) -> set[int]:
-        found, pending, holders = set[int](), list(self._changed()), defaultdict(list)
+    def _changed_and_above(self, rewritten: dict[int, SavedVariables]) -> set[int]:
+        found, pending, holders = set[int](), list(self._changed(rewritten)), defaultdict(list)
         for holder, held in self._references if pending else ():
             holders[held].append(holder)
         while pending:

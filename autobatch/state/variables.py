@@ -22,6 +22,7 @@ from autobatch.state.containers import (
     MOST_ITEMS,
     container_class,
     copy_of,
+    differs,
     length_of,
     refill,
     starts_with,
@@ -127,7 +128,7 @@ class SavedVariables:
             if length_of(container) != length:
                 yield container, _LENGTH, length, values_of(container)[length:]
         for items, saved in self._lists:
-            if length_of(items) != len(saved) or not starts_with(items, saved):
+            if differs(items, saved):
                 now, known = copy_of(items), set(map(id, saved))
                 new = [each for each in now if id(each) not in known]
                 yield items, _ITEMS, saved, new if new or len(now) < len(saved) else list(now)

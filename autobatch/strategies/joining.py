@@ -28,7 +28,7 @@ class Rule:
     axis: int = 0
     denominators: frozenset[Denominator] = frozenset()
     has_constant: bool = False
-    constant: object = None  # for "same", the only value for which that is known to hold
+    only_value: object = None  # for "same", if that is known to hold for no other
     fields: dict[Any, Rule] = field(default_factory=dict)
 
     def all_denominators(self) -> frozenset[Denominator]:
@@ -93,7 +93,7 @@ class Joiner:
         if rule.how == "same":
             if not all(_is_equal(output, first) for output in outputs[1:]):
                 raise NotExact(f"{name_of(path, 'output')} differs between micro-batches in a way that was not seen")
-            if self.is_checked and rule.constant is not None and not _is_equal(first, rule.constant):
+            if self.is_checked and rule.only_value is not None and not _is_equal(first, rule.only_value):
                 raise StaleAnalysis(f"{name_of(path, 'output')} may be a count over the rows")
             return first
         if rule.how in ("max", "min"):

@@ -13,7 +13,6 @@ from autobatch.data.micro_batches import Batch
 from autobatch.recovery.attempt import retry_once
 from autobatch.recovery.oom import is_oom
 from autobatch.state.saved import SavedState
-from autobatch.state.variables import SavedVariables
 from autobatch.step.base import Step
 from autobatch.strategies.analysis.checks import ignores_padding
 from autobatch.strategies.analysis.chunkable import find_mixing
@@ -100,9 +99,8 @@ def _analyse_layout(step: Step, batch: Batch, state: SavedState, first_row: int)
         return _out_of_memory(batch)
     small, large, outputs = runs[1].trace, runs[2].trace, runs[2].plain_outputs()
     has_raised, first_call = bool(runs[2].error), FirstCall(runs[0], runs[2], state)
-    changed = SavedVariables(state.holders_of_results(), long_ids=state.rewritten_ids())
     analysis = judge(runner, step, batch, state, runs, row, sizes)
-    if analysis.reason is None and changed.holders_of_results():  # only clearing them once would be harmless
+    if analysis.reason is None and first_call.have_results_changed_again():  # only clearing them once would be harmless
         analysis.reason = Reason("it uses up stored values, which must happen once for each batch")
     first_call.forget_what_has_changed_again()
     if has_raised and not analysis.chunkable():

@@ -7,10 +7,10 @@ from torch import nn
 from autobatch.data.micro_batches import Batch
 from autobatch.state.saved import SavedState
 from autobatch.state.snapshot import Snapshot
+from autobatch.state.variables import SavedVariables
 from autobatch.strategies.analysis.checks import agree
 from autobatch.strategies.analysis.pair import Sizes
 from autobatch.strategies.analysis.runs import Run, Runner
-from autobatch.strategies.analysis.trace import Trace
 from autobatch.strategies.analysis.writers import WriterWatch
 
 _TOLERANCE = 1e-5  # the runs that are compared have the same rows and the same random values
@@ -20,16 +20,21 @@ class FirstCall:
     """What the analysis's first run changed, and the later ones left alone."""
 
     def __init__(self, first: Run, later: Run, state: SavedState) -> None:
-        trace, repeated = first.trace, {later.trace.ops[position].key for position in _writes(later.trace)}
-        writes = [position for position in _writes(trace) if trace.ops[position].key not in repeated]
+        trace, repeated = first.trace, {later.trace.ops[position].key for position in later.trace.finished_writes()}
+        writes = [position for position in trace.finished_writes() if trace.ops[position].key not in repeated]
         self._changed = first.changes.keys() - later.changes.keys()
         self._writers = {
             call.module for call in trace.calls if any(call.start <= each < (call.stop or 0) for each in writes)
         }
         self._has_written, self._is_fake = bool(writes), trace.runner.is_fake
         self._keeps_rows = any(trace.is_from_batch(ref) for each in writes for _, ref in trace.ops[each].inputs())
-        self._state, self._long_ids = state, state.rewritten_ids()
-        self._holders = [(each, Snapshot([each], self._long_ids)) for each in state.holders_of_results()]
+        self._state, self._long_ids, holders = state, state.rewritten_ids(), state.holders_of_results()
+        self._holders = [(each, Snapshot([each], self._long_ids)) for each in holders]
+        self._results = SavedVariables(holders, long_ids=self._long_ids)
+
+    def have_results_changed_again(self) -> bool:
+        """Unlike a snapshot, this passes over counters. Call it after a further run."""
+        return bool(self._results.holders_of_results())
 
     def forget_what_has_changed_again(self) -> None:
         """Call it after a further run."""
@@ -52,10 +57,6 @@ class FirstCall:
         # If later calls differ among themselves too, the first one's difference may be theirs.
         differs = _are_alike(second, third) and not _are_alike(second, first)
         return self._writers | set(watch.found) if self._keeps_rows or is_unknown or differs else None
-
-
-def _writes(trace: Trace) -> list[int]:
-    return [position for position in trace.state_writes if position < len(trace.ops)]
 
 
 def _are_alike(one: Run, other: Run) -> bool:

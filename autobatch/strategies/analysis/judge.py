@@ -292,7 +292,7 @@ def _state_reasons(step: Step, runs: list[Run], state: SavedState) -> list[Reaso
     for run in runs:
         if (site := run.trace.gradient_use) is not None and step.is_atomic:
             reasons.append(Reason(f"the code at {site} clears or reads gradients, as zero_grad() does"))
-        ops = [run.trace.ops[position] for position in run.trace.state_writes if position < len(run.trace.ops)]
+        ops = [run.trace.ops[position] for position in run.trace.finished_writes()]
         for op in ops:
             what = (
                 "takes statistics of the whole batch"

@@ -99,7 +99,7 @@ class OutputReader:
         if are_extremes and (small is large or _is_same(small, large)):  # a join checks that it stays so
             # On copies of one row, a count that Python makes may stay at zero, and one of distinct values at one.
             may_be_count = isinstance(large, Real) and not isinstance(large, bool) and large in (0, 1)
-            return Rule("same", constant=large if may_be_count and self._can_python_count else None)
+            return Rule("same", only_value=large if may_be_count and self._can_python_count else None)
         self.is_per_row = False
         is_growing = (
             isinstance(large, int | float) and isinstance(small, int | float) and self._flow.sizes.grows(small, large)

@@ -78,6 +78,10 @@ class Trace:
         self.tensors.sources[ref.id] = source
         return ref
 
+    def finished_writes(self) -> list[int]:
+        """`state_writes`, without that of an operator which raised and so is not among `ops`."""
+        return [position for position in self.state_writes if position < len(self.ops)]
+
     def depends_on_batch(self, tensor: Tensor) -> bool:
         return self.is_from_batch(self.ref_of(tensor))
 

@@ -34,9 +34,9 @@ def state_of(optimizers: Iterable[Optimizer]) -> list[Tensor]:
 
 
 def plain_optimizer(optimizer: Optimizer) -> Optimizer:
-    """The torch optimizer inside one of Accelerate's."""
-    inner = vars(optimizer).get("optimizer")
-    return inner if isinstance(inner, Optimizer) else optimizer
+    """The optimizer inside one of Accelerate's. Any other wrapper, such as Lookahead, has an update of its own."""
+    is_accelerates = any(base.__module__ == "accelerate.optimizer" for base in type(optimizer).__mro__)
+    return vars(optimizer)["optimizer"] if is_accelerates else optimizer
 
 
 def needs_closure(optimizer: Optimizer) -> bool:

@@ -83,6 +83,7 @@ class _Updates:
             raise
         if self._owner.state is not None:
             self._owner.state.end_update(self._optimizer)
+        # `made` is from before the update. So an optimizer inside this one, which is skipped with it, is not counted.
         self._batch.updates_made = (*made[: self._index], self._calls, *made[self._index + 1 :])
         return result
 

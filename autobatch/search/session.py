@@ -19,6 +19,7 @@ from autobatch.recovery.compilation import garbage_collection_paused
 from autobatch.recovery.oom import Cause, cause_of
 from autobatch.search.progress import Display, display
 from autobatch.search.signals import HeldSignals
+from autobatch.state.held import HeldTensors
 from autobatch.state.inventory import Inventory
 from autobatch.state.objects import SavedObjects
 from autobatch.state.optimizers import parameters_of
@@ -56,10 +57,12 @@ def open_session(
     progress: bool | None = False,
     variables: SavedVariables | None = None,
     save_objects: Callable[[Inventory], SavedObjects] = SavedObjects,
+    functions: Iterable[object] = (),
 ) -> Iterator[Session]:
     """Save all that can be reached from `roots`, and restore it at the end. An error here is raised on every rank.
 
-    Of plain objects, those that the modules hold are saved, unless `save_objects` saves others.
+    Of plain objects, those that the modules hold are saved, unless `save_objects` saves others. So are the
+    tensors below them and below `functions`.
     """
     with ExitStack() as stack:
         stack.enter_context(_one_at_a_time)
@@ -70,8 +73,9 @@ def open_session(
         shown = stack.enter_context(display(progress if coordinator.rank == 0 else False))
         model.initialize()
         inventory = Inventory(model, roots)
-        objects = save_objects(inventory)
-        state = stack.enter_context(closing(SavedState(inventory, is_deep=True, variables=variables, objects=objects)))
+        objects, held = save_objects(inventory), HeldTensors(inventory, functions)
+        state = SavedState(inventory, is_deep=True, variables=variables, objects=objects, held=held)
+        stack.enter_context(closing(state))
         stack.enter_context(_restored(state))
         stack.enter_context(_adopting_optimizers(state))
         stack.enter_context(_raised_on_all_ranks(coordinator, model))  # again: peers must be stopped before the reset

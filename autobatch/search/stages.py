@@ -35,6 +35,8 @@ from autobatch.search.timing import find_fastest
 from autobatch.search.together import descend_on_all_ranks, run_together
 from autobatch.search.trial import Measurement, TrialRunner
 from autobatch.settings import SearchSettings
+from autobatch.state.held import undecorated
+from autobatch.state.objects import is_followed
 from autobatch.state.reachable import objects_near
 from autobatch.state.variables import SavedVariables
 from autobatch.step.undecorated import UndecoratedStep
@@ -43,6 +45,10 @@ from autobatch.strategies.remedies import can_checkpoint, checkpoint_activations
 from autobatch.torch_internals import is_fake, is_fake_mode_on
 
 logger = logging.getLogger("autobatch")
+_NOT_PUT_BACK = (
+    "The search's trials have changed %s, which it does not put back. If training depends on that, as on a count of "
+    "steps, reset it now or keep it on the model."
+)
 _MORE_ROOM = 1.1
 _HOST_SHARE_FOR_OFFLOAD = 0.5
 
@@ -57,9 +63,12 @@ def search(step: UndecoratedStep, loader: Any, settings: SearchSettings, lengths
     dividing = settings.sizes_dividing(ranks) if settings.effective_batch_size else []
     step.batches_per_update = min(settings.accumulation_steps, 2)
     variables = None if step.owner is None else SavedVariables(objects_near(step.roots(), is_shallow=True), step.owner)
+    functions = list(map(undecorated, step.functions())) if step.is_in_users_loop else []
+    nearby = SavedVariables(filter(is_followed, objects_near(functions, is_shallow=True)))
+    roots = [*step.roots(), loader]
     with (
         _coordinated(model, is_local=settings.local) as coordinator,
-        open_session(model, [*step.roots(), loader], coordinator, settings.progress, variables) as session,
+        open_session(model, roots, coordinator, settings.progress, variables, functions=functions) as session,
     ):
         with session.signals.interruptible():
             source = source_of(loader, ScanOptions(settings.scan_seconds, lengths, session.display.scanning))
@@ -76,6 +85,9 @@ def search(step: UndecoratedStep, loader: Any, settings: SearchSettings, lengths
         report = _cached_or_searched(runner, settings, coordinator, dividing)
         runner.keep_only_graphs_for(report.batch_size)
         session.display.finished(report.batch_size)
+        uncopied = list(map(session.state.inventory.name_of, session.state.written_without_copy()))
+    if left := [*uncopied, *(f"`{name}`" for name in nearby.changed_numbers())]:
+        logger.warning(_NOT_PUT_BACK, ", ".join(dict.fromkeys(left)))
     if not report.batch_size:
         raise nothing_fits(report)
     if step.lacks_backward:

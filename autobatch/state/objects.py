@@ -169,7 +169,7 @@ def _reachable(
         return not (id(thing) in nodes or id(thing) in optimizers_own) and (kinds is None or _kind_of(thing) in kinds)
 
     starts = [_Node(module, belongs_to_model=True, is_in_module=True) for module in inventory.modules]
-    starts += [_Node(batch, is_in_batch=True), *(_Node(root) for root in roots or () if _is_followed(root))]
+    starts += [_Node(batch, is_in_batch=True), *(_Node(root) for root in roots or () if is_followed(root))]
     for node in starts:
         if is_new(node.thing):
             nodes[id(node.thing)] = node
@@ -201,12 +201,13 @@ def _things_below(node: _Node, *, follows_functions: bool) -> list[Any]:
     return [
         each
         for each in (*things, type(thing))
-        if (_is_followed(each) and (follows_functions or not isinstance(each, _FUNCTIONS)))
+        if (is_followed(each) and (follows_functions or not isinstance(each, _FUNCTIONS)))
         or (takes_tensors and issubclass(type(each), Tensor))
     ]
 
 
-def _is_followed(thing: Any) -> bool:
+def is_followed(thing: Any) -> bool:
+    """Whether the user's state may lie in it or below it."""
     kind: Any = type(thing)
     if kind is types.FunctionType:
         return hasattr(thing, "__wrapped__") or not is_infrastructure(thing.__globals__.get("__name__"))

@@ -18,6 +18,7 @@ from autobatch.state.attributes import SavedAttributes
 from autobatch.state.backup import Backup
 from autobatch.state.copy_on_write import CopyOnWrite
 from autobatch.state.gradients import EarlierGradients
+from autobatch.state.held import HeldTensors, OptimizerObjects
 from autobatch.state.hooks import remove_module_hooks_since, retire_tensor_hooks_since
 from autobatch.state.inventory import Inventory
 from autobatch.state.objects import SavedObjects
@@ -41,6 +42,7 @@ class SavedState:
         others: Tensors outside the inventory that the step may change, or give a gradient.
         variables: What the step's function holds outside any module.
         objects: What lies deeper than that, or than the modules' own attributes.
+        held: With `is_deep`, the tensors that lie in other objects and in variables.
         on_device: Keep the copies beside their tensors, which is faster but may run out of memory.
         updates: For a step that makes its own, and so may change any weight.
         copies_gradients: False if the step runs no backward pass.
@@ -55,6 +57,7 @@ class SavedState:
         others: Iterable[Tensor] = (),
         variables: SavedVariables | None = None,
         objects: SavedObjects | None = None,
+        held: HeldTensors | None = None,
         changing: Collection[int] = (),
         on_device: bool = False,
         updates: SavedUpdates | None = None,
@@ -63,7 +66,8 @@ class SavedState:
     ) -> None:
         self.inventory, self.model, self.changing = inventory, inventory.model, changing
         self.variables, self.objects = variables or SavedVariables([]), objects
-        self.updates = updates
+        self.updates, self._held = updates, held
+        self._optimizer_objects: list[OptimizerObjects] = []
         self.restore_generators = inventory.generators.save()
         self._are_gradients_freed = False
         self._collections = None if is_deep or suspects_garbage else _collections_of_older_objects()
@@ -127,6 +131,7 @@ class SavedState:
         inventory, attributes = self.inventory, self._attributes
         for owner in (*inventory.optimizers, *inventory.schedulers, *inventory.scalers, *self._helpers()):
             attributes.add_object(owner)
+        attributes.add(self._save_objects_in([*inventory.optimizers, *inventory.schedulers]))
         updated = set(map(id, attributes.tensors)) - set(map(id, parameters_of(inventory.optimizers)))
         for module in inventory.modules:
             attributes.add_object(module)
@@ -134,10 +139,16 @@ class SavedState:
             attributes.add(module.buffers(recurse=False))
         self._parameters += parameters_of(inventory.optimizers)
         attributes.add(self._parameters + (self.objects.tensors if self.objects else []))
+        attributes.add(self._held.tensors if self._held else [])
         frozen = {id(each): each for each in attributes.tensors if not each.requires_grad and id(each) not in updated}
         frozen = {key: each for key, each in frozen.items() if not is_lazy(each) and each.numel() > SMALL_ELEMENTS}
         frozen = frozen if bytes_of(frozen.values()) > _SMALL_TOTAL_BYTES else {}
         return [tensor for tensor in attributes.tensors if id(tensor) not in frozen], list(frozen.values())
+
+    def _save_objects_in(self, optimizers: list[object]) -> list[Tensor]:
+        """Returns their tensors, which are still to be backed up."""
+        self._optimizer_objects.insert(0, objects := OptimizerObjects(optimizers))
+        return objects.tensors
 
     def _helpers(self) -> list[object]:
         helpers = [each for wrapper in self.model.wrappers for each in wrapper.stateful_helpers()]
@@ -159,7 +170,7 @@ class SavedState:
         """Also save an optimizer that the inventory missed, just before its first update."""
         if not any(optimizer is known for known in self.optimizers):
             attributes = self._adopted[optimizer] = SavedAttributes(is_deep=True)
-            attributes.add([vars(optimizer)])
+            attributes.add([vars(optimizer), *self._save_objects_in([optimizer])])
             watched = set(map(id, self.copy_on_write.tensors))
             self._backup.add(tensor for tensor in attributes.tensors if id(tensor) not in watched)
 
@@ -181,6 +192,12 @@ class SavedState:
         return [
             each for each in self.copy_on_write.backup.storages() if each not in watched and each not in self._backup
         ]
+
+    def written_without_copy(self) -> list[Tensor]:
+        """Those of `held` that `restore` does not put back."""
+        written = self._held.written() if self._held else []
+        backups = self._backup, self.copy_on_write.backup
+        return [x for x in written if not all(any(s in backup for backup in backups) for s in storages_of([x]))]
 
     def changed_results(self) -> list[str]:
         """Names for the tensors, arrays and floats that have changed outside the modules' own attributes."""
@@ -232,8 +249,8 @@ class SavedState:
         self._requires_grad.restore()
         for wrapper in self.model.wrappers:
             wrapper.helpers_restored()
-        if self.objects is not None:
-            self.objects.restore()
+        for objects in filter(None, (*self._optimizer_objects, self._held, self.objects)):
+            objects.restore()
         self.variables.restore(only_results=not (all_variables or had_hooks))  # a flag may say that they are there
         self.copy_on_write.backup.restore()
         self._backup.restore()

@@ -90,6 +90,14 @@ class SavedVariables:
             self._name_of(holder, key) for holder, key, old, new in changes if self._is_new_result(holder, old, new)
         ]
 
+    def changed_numbers(self) -> list[str]:
+        """Names for the numbers that have been replaced by others."""
+        return [
+            self._name_of(holder, key)
+            for holder, key, old, new in self._changes()
+            if {type(old), type(new)} <= {int, float} and old != new
+        ]
+
     def has_only_set_defaults(self) -> bool:
         """Whether each new result is a float where there was no value, as when a configuration is completed."""
         results = [(old, new) for holder, _, old, new in self._changes() if self._is_new_result(holder, old, new)]

@@ -81,6 +81,7 @@ class StateSaver:
                 changing=self._changing_ids,
                 on_device=on_device,
                 updates=None if step.is_atomic else self._save_updates(on_device, is_memory_tight),
+                watches_all_weights=step.may_change_weights,
                 copies_gradients=step.is_training or not on_device,
                 suspects_garbage=is_retry,
             )

@@ -57,12 +57,12 @@ def open_session(
     progress: bool | None = False,
     variables: SavedVariables | None = None,
     save_objects: Callable[[Inventory], SavedObjects] = SavedObjects,
-    functions: Iterable[object] = (),
+    holders: Iterable[object] = (),
 ) -> Iterator[Session]:
     """Save all that can be reached from `roots`, and restore it at the end. An error here is raised on every rank.
 
     Of plain objects, those that the modules hold are saved, unless `save_objects` saves others. So are the
-    tensors below them and below `functions`.
+    tensors below them and below `holders`.
     """
     with ExitStack() as stack:
         stack.enter_context(_one_at_a_time)
@@ -73,7 +73,7 @@ def open_session(
         shown = stack.enter_context(display(progress if coordinator.rank == 0 else False))
         model.initialize()
         inventory = Inventory(model, roots)
-        objects, held = save_objects(inventory), HeldTensors(inventory, functions)
+        objects, held = save_objects(inventory), HeldTensors(inventory, holders)
         state = SavedState(inventory, is_deep=True, variables=variables, objects=objects, held=held)
         stack.enter_context(closing(state))
         stack.enter_context(_restored(state))

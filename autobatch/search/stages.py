@@ -63,12 +63,12 @@ def search(step: UndecoratedStep, loader: Any, settings: SearchSettings, lengths
     dividing = settings.sizes_dividing(ranks) if settings.effective_batch_size else []
     step.batches_per_update = min(settings.accumulation_steps, 2)
     variables = None if step.owner is None else SavedVariables(objects_near(step.roots(), is_shallow=True), step.owner)
-    functions = list(map(undecorated, step.functions())) if step.is_in_users_loop else []
+    functions = list(map(undecorated, step.functions()))
     nearby = SavedVariables(filter(is_followed, objects_near(functions, is_shallow=True)))
-    roots = [*step.roots(), loader]
+    roots, holders = [*step.roots(), loader], [*functions, step.owner]
     with (
         _coordinated(model, is_local=settings.local) as coordinator,
-        open_session(model, roots, coordinator, settings.progress, variables, functions=functions) as session,
+        open_session(model, roots, coordinator, settings.progress, variables, holders=holders) as session,
     ):
         with session.signals.interruptible():
             source = source_of(loader, ScanOptions(settings.scan_seconds, lengths, session.display.scanning))

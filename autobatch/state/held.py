@@ -47,21 +47,21 @@ class OptimizerObjects:
 
 
 class HeldTensors:
-    """The tensors in the objects, containers and variables below the modules and the `functions`.
+    """The tensors in the objects, containers and variables below the modules and the `roots`.
 
     Users keep logs and counters of the trials in such places too, so a holder is put back only if one of its tensors
     has been written to or replaced. The caller backs up the contents of `tensors`: those that are small or have a
     weight's shape. Any other is likely to be data.
     """
 
-    def __init__(self, inventory: Inventory, functions: Iterable[object]) -> None:
+    def __init__(self, inventory: Inventory, roots: Iterable[object]) -> None:
         buffers = (each for table in inventory.buffer_tables for each in table.values() if each is not None)
         weights = [each for each in (*inventory.parameters(), *buffers) if not is_lazy(each)]
         shapes, self._most_items = {each.shape for each in weights}, max(len(weights), MOST_ITEMS)
         attributes = [each for module in inventory.modules for each in own_attributes_of(module).values()]
         self._holders = [
             (thing, SavedVariables([thing], long_ids=[id(thing)]), versions)
-            for thing, held in _walk([*functions, *attributes], self._most_items)
+            for thing, held in _walk([*roots, *attributes], self._most_items)
             if (versions := _Versions(held)).tensors
         ]
         self.tensors = [

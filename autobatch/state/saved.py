@@ -44,7 +44,8 @@ class SavedState:
         objects: What lies deeper than that, or than the modules' own attributes.
         held: With `is_deep`, the tensors that lie in other objects and in variables.
         on_device: Keep the copies beside their tensors, which is faster but may run out of memory.
-        updates: For a step that makes its own, and so may change any weight.
+        updates: For a step that makes its own.
+        watches_all_weights: Treat those that an optimizer updates like frozen ones.
         copies_gradients: False if the step runs no backward pass.
         suspects_garbage: An attempt has failed already, so a further failure calls for a full garbage collection.
     """
@@ -61,6 +62,7 @@ class SavedState:
         changing: Collection[int] = (),
         on_device: bool = False,
         updates: SavedUpdates | None = None,
+        watches_all_weights: bool = False,
         copies_gradients: bool = True,
         suspects_garbage: bool = False,
     ) -> None:
@@ -77,7 +79,7 @@ class SavedState:
         self._requires_grad = SavedRequiresGrad(self._parameters)
         # Weak, because a step may make an optimizer for each batch, whose memory training would not hold on to.
         self._adopted: MutableMapping[Optimizer, SavedAttributes] = WeakKeyDictionary() if is_deep else {}
-        copied, watched = self._save_deeply() if is_deep else self._save_lightly(changing)
+        copied, watched = self._save_deeply() if is_deep else self._save_lightly(changing, watches_all_weights)
         self.copy_on_write = CopyOnWrite(watched)
         self._gradients = EarlierGradients(self.model, self._parameters)
         gradients = self._gradients.tensors() if copies_gradients else []
@@ -88,7 +90,7 @@ class SavedState:
             self._backup.add(copied)
             self._gradient_backup.add(gradients)
 
-    def _save_lightly(self, changing: Collection[int]) -> tuple[list[Tensor], list[Tensor]]:
+    def _save_lightly(self, changing: Collection[int], watches_all_weights: bool) -> tuple[list[Tensor], list[Tensor]]:
         """Returns the tensors to copy now, and those to copy on a write."""
         inventory, attributes = self.inventory, self._attributes
         attributes.add_tables(inventory.attribute_tables + inventory.buffer_tables + inventory.submodule_tables)
@@ -102,17 +104,17 @@ class SavedState:
         self._save_what_is_assigned_to()
         copied = [x for x in attributes.tensors if not (x.requires_grad or is_lazy(x)) and x.numel() <= SMALL_ELEMENTS]
         left_out = set(map(id, copied))
-        watched = [each for each in self._weights_to_watch() if id(each) not in left_out and not is_lazy(each)]
+        watched = attributes.tensors + self._parameters
+        watched = watched if watches_all_weights else self._not_updated(watched)
+        watched = [each for each in watched if id(each) not in left_out and not is_lazy(each)]
         copied += [each for each in watched if id(each) in changing]
         watched = [each for each in watched if id(each) not in changing]
         if self.model.wrappers:  # FSDP's views of its flat parameters are its own to reset
             copied, watched = ([each for each in kind if base_of(each) is None] for kind in (copied, watched))
         return copied, watched
 
-    def _weights_to_watch(self) -> list[Tensor]:
-        inventory, tensors = self.inventory, self._attributes.tensors + self._parameters
-        if self.updates is not None:
-            return tensors
+    def _not_updated(self, tensors: list[Tensor]) -> list[Tensor]:
+        inventory = self.inventory
         # A weight that no optimizer updates is as good as frozen, although `AveragedModel`'s still require gradients.
         knows_updated = bool(inventory.optimized_ids) and not inventory.has_fsdp
         return [x for x in tensors if (knows_updated or not x.requires_grad) and id(x) not in inventory.optimized_ids]

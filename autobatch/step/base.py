@@ -49,6 +49,7 @@ class Step:
     is_atomic = True  # whether a failure undoes every micro-batch; if not, each stands once it has run
     is_training = True
     accumulates = False  # whether gradients are left for a later update
+    may_change_weights = False  # whether those that it trains are watched for changes by hand, as frozen ones are
     may_group_by_length = False  # whether its micro-batches may be reordered and trimmed, if that changes nothing
     grad_enabled: bool | None = None  # None keeps the caller's mode
 

@@ -26,6 +26,7 @@ class CustomStep(Step):
     """A step that makes its own updates, so that each micro-batch is a step of its own."""
 
     is_atomic = False
+    may_change_weights = True
 
     def __init__(self, model: WrappedModel, function: Callable[..., Any], optimizers: list[Optimizer]) -> None:
         super().__init__(model, function)

@@ -19,7 +19,7 @@ from autobatch.distributed.model import WrappedModel
 from autobatch.step import update
 from autobatch.testing import inject_oom
 from autobatch.transformers import attach
-from tests.checks import assert_identical, assert_within_rounding, oom, weights
+from tests.checks import assert_identical, assert_within_rounding, logged, oom, weights
 from tests.rigs.pool import ROOT, free_port, run_to_the_end, torchrun
 from tests.trainers import runs
 from tests.trainers.runs import assert_same_in_half_the_memory, causal, history, run
@@ -266,12 +266,17 @@ def test_refusals():
 @pytest.mark.ranks(2)
 @pytest.mark.spoils_workers
 @pytest.mark.parametrize("version", [1, 2])
-def test_fsdp_with_one_rank_failing_alone(version):
+@pytest.mark.parametrize("is_subclass", [False, True])
+def test_fsdp_with_one_rank_failing_alone(version, is_subclass):
     """Accelerate has FSDP only for accelerators."""
     os.environ["LOCAL_RANK"] = str(torch.cuda.current_device())
     config = {"version": version, "fsdp_version": version, "sync_module_states": False}
     trainer = causal(
-        use_cpu=False, fsdp="full_shard auto_wrap", fsdp_config=config, average_tokens_across_devices=False
+        OwnStep if is_subclass else transformers.Trainer,
+        use_cpu=False,
+        fsdp="full_shard auto_wrap",
+        fsdp_config=config,
+        average_tokens_across_devices=False,
     )
     handle = attach(trainer, weight="sum", find_batch_size=True)
 
@@ -280,8 +285,10 @@ def test_fsdp_with_one_rank_failing_alone(version):
             raise oom()
 
     trainer.model.lm_head.register_forward_pre_hook(fail)
-    trainer.train()
+    with logged() as log:
+        trainer.train()
     assert WrappedModel(trainer.model_wrapped).is_sharded
+    assert not [line for line in log if "no copy" in line]
     assert (handle.batch_size, trainer.state.global_step, handle.stats.recoveries > 0) == (8, 2, True)
 
 

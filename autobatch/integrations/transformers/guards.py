@@ -42,6 +42,9 @@ class Guards:
         self, original: Callable[..., Any], model: nn.Module, inputs: Any, *args: Any, **kwargs: Any
     ) -> Any:
         model.train()
+        # A schedule-free optimizer moves the weights here, which a retry must not do again.
+        if callable(train := getattr(self._trainer.optimizer, "train", None)):
+            train()
         make_step = partial(TrainingStep, self._trainer, model, original, self._weight)
         with self._prepared(inputs) as inputs:
             return self._run("train", model, make_step, inputs, args, kwargs)

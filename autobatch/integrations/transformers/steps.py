@@ -6,6 +6,7 @@ import sys
 from collections import deque
 from collections.abc import Callable
 from contextlib import AbstractContextManager, nullcontext
+from functools import partial
 from typing import Any
 
 from torch import Tensor, nn
@@ -57,6 +58,7 @@ class TrainingStep(_TrainersStep):
             WrappedModel(model), lambda inputs, *args, **kwargs: training_step(model, inputs, *args, **kwargs), weight
         )
         self.owner, self.accumulates = trainer, trainer.args.gradient_accumulation_steps > 1
+        self.may_change_weights = any(map(partial(_is_overridden, trainer), ("training_step", "compute_loss")))
         self.may_group_by_length = not trainer.args.torch_compile  # each length would be compiled
         optimizers = [each for each in [trainer.optimizer] if isinstance(each, Optimizer) and not needs_closure(each)]
         self.pending_update = Update(self.model, optimizers, trainer.accelerator.scaler, None)
@@ -88,6 +90,10 @@ class TrainingStep(_TrainersStep):
         self.pending_update.prepare()
         if current_trial.get() is None:
             self.pending_update.check_room(is_memory_tight=is_memory_tight)
+
+
+def _is_overridden(trainer: Any, method: str) -> bool:
+    return not getattr(type(trainer), method).__module__.startswith("transformers.")
 
 
 class _GradientsUnread(TorchFunctionMode):

@@ -87,6 +87,10 @@ def forward_hooks_of(module: nn.Module) -> list[Callable[..., Any]]:
     return [*module._forward_pre_hooks.values(), *module._forward_hooks.values()]
 
 
+def forward_hooks_by_id(module: nn.Module) -> HookTable:
+    return {**module._forward_pre_hooks, **module._forward_hooks}
+
+
 def backward_hooks_of(module: nn.Module) -> list[Callable[..., Any]]:
     """The module's, and those on the gradients of its own parameters."""
     on_weights = [each._backward_hooks for each in module._parameters.values() if each is not None]

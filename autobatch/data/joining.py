@@ -32,11 +32,18 @@ def join(outputs: Sequence[Any], rows: Sequence[int], shares: Sequence[float] | 
             return rebuild(
                 first, {key: join([one[key] for one in each], rows, shares, (*path, key)) for key in entries}
             )
-    elif all(output is first or output == first for output in outputs):
+    elif all(output is first or are_equal(output, first) for output in outputs):
         return first
     elif type(first).__module__.startswith("transformers.") and "Cache" in type(first).__name__:
         return None  # keys and values for the next token, which Hugging Face models add unasked
     raise _cannot_join(path, f"is a {type(first).__name__} that differs between micro-batches")
+
+
+def are_equal(a: object, b: object) -> bool:
+    try:
+        return bool(a == b)
+    except (RuntimeError, ValueError):  # an object that compares the tensors or arrays in it, as a DataFrame does
+        return False
 
 
 def _holds_samples(outputs: Sequence[Any], rows: Sequence[int]) -> bool:

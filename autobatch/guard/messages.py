@@ -124,19 +124,16 @@ def nothing_fits(progress: Progress, device: str, *, is_exact: bool) -> NothingF
     if is_exact and progress.reason and batch.rows > 1:
         finding = f"No exact strategy fits this batch's {batch.rows} rows. A split is inexact: {progress.reason}."
         advice = "Use a smaller batch, or pass exact=False to split it all the same"
-    elif progress.split_error:
-        finding = f"This batch does not fit whole, and no way to split it was found ({progress.split_error})."
+    elif progress.split_error or not (batch.layout or batch.splitter.split or batch.rows_for_display() == 1):
+        why = f" ({progress.split_error})" if progress.split_error else ""
+        finding = f"This batch does not fit whole, and no way to split it was found{why}."
         advice = "Use a smaller batch, or say how to split it with split="
     else:
         rows = trials[-1].batch_size if trials else min(batch.min_rows, batch.rows)
         finding = (
             f"Not even a micro-batch of {rows} of this batch's {batch.rows_for_display() or batch.rows} rows fits."
         )
-        advice = (
-            "Shorten the samples or lower min_micro_batch_size"
-            if batch.layout or batch.splitter.split or batch.rows_for_display() == 1
-            else "Say how to split the batch with split="
-        )
+        advice = "Shorten the samples or lower min_micro_batch_size"
     if progress.unsuitable:
         cause += f"\n{progress.unsuitable}."
     updates = "The updates made from it so far stand" if progress.has_standing_update else "Nothing was updated from it"

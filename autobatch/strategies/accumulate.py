@@ -47,6 +47,7 @@ def accumulate(
     observer = Observer(
         analysis.expected if is_checked else None,
         denominators,
+        analysis.output.all_origins() if is_checked else (),
         has_wrappers=bool(step.model.wrappers),
         may_loop=step.pad_value is not None,
     )

@@ -28,11 +28,15 @@ class Rule:
     axis: int = 0
     denominators: frozenset[Denominator] = frozenset()
     has_constant: bool = False
-    only_value: object = None  # for "same", if that is known to hold for no other
+    only_value: object = None  # if the rule was seen to hold for no other
+    origins: frozenset[Reading] = frozenset()  # it holds for any value all the same, if that is one of these
     fields: dict[Any, Rule] = field(default_factory=dict)
 
     def all_denominators(self) -> frozenset[Denominator]:
         return self.denominators.union(*(rule.all_denominators() for rule in self.fields.values()))
+
+    def all_origins(self) -> frozenset[Reading]:
+        return self.origins.union(*(rule.all_origins() for rule in self.fields.values()))
 
 
 @dataclass
@@ -90,11 +94,11 @@ class Joiner:
             return self._concatenate(outputs, rule.axis, path)
         if rule.how == "none":
             return None
+        if rule.how == "same" and not all(_is_equal(output, first) for output in outputs[1:]):
+            raise NotExact(f"{name_of(path, 'output')} differs between micro-batches in a way that was not seen")
+        if self.is_checked and not self._holds_for(outputs, rule):
+            raise StaleAnalysis(f"{name_of(path, 'output')} is worked out from the rows in Python")
         if rule.how == "same":
-            if not all(_is_equal(output, first) for output in outputs[1:]):
-                raise NotExact(f"{name_of(path, 'output')} differs between micro-batches in a way that was not seen")
-            if self.is_checked and rule.only_value is not None and not _is_equal(first, rule.only_value):
-                raise StaleAnalysis(f"{name_of(path, 'output')} may be a count over the rows")
             return first
         if rule.how in ("max", "min"):
             return functools.reduce(functools.partial(_extreme, rule.how), outputs)
@@ -102,6 +106,11 @@ class Joiner:
             weights = self.weights(rule)
             outputs = [output * weight for output, weight in zip(outputs, weights, strict=True) if weight] or [first]
         return sum(outputs[1:], outputs[0])
+
+    def _holds_for(self, outputs: Sequence[Any], rule: Rule) -> bool:
+        if rule.only_value is None or all(_is_equal(output, rule.only_value) for output in outputs):
+            return True
+        return any(list(outputs) == [each.get(origin) for each in self.readings] for origin in rule.origins)
 
     def _concatenate(self, outputs: Sequence[Any], axis: int, path: Path) -> Any:
         is_tensor = isinstance(outputs[0], Tensor)

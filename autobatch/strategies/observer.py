@@ -34,6 +34,7 @@ class Observer:
         self,
         expected: Expected | None,
         denominators: Iterable[Denominator] = (),
+        results: Iterable[Reading] = (),
         *,
         has_wrappers: bool,
         may_loop: bool = False,
@@ -47,6 +48,8 @@ class Observer:
                 self._wanted.setdefault(reading.key, set()).add(reading)
             self._divides_by_a_length |= denominator.is_from_python
             self._reads_values |= not denominator.is_by_rows
+        for reading in results:
+            self._wanted.setdefault(reading.key, set()).add(reading)
         self.unused = UnusedResults()
         self._first_path: list[Any] | None = None
         self._other_axis: str | None = None
@@ -160,6 +163,8 @@ class Observer:
 
 
 def _read(reading: Reading, arguments: dict[str, Any], result: Any) -> Any:
+    if reading.what == "result":
+        return result
     if reading.what == "total weight":
         # The kernel adds its weights up in the precision of the scores, which may be too coarse to count in.
         counted = arguments["target"] != arguments["ignore_index"]

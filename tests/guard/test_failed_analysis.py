@@ -51,3 +51,13 @@ def test_what_is_raised_all_the_same(error, options):
     ):
         twins.step((torch.randn(16, 4),))
     assert_identical(weights(twins.model), weights(twins.plain))
+
+
+def test_if_nothing_fits_the_error_speaks_of_no_micro_batch():
+    twins = twins_of()
+    with (
+        mock.patch.object(judge, "_read", side_effect=KeyError("a fault")),
+        inject_oom(twins.model[1].up, above=0),
+        pytest.raises(autobatch.NothingFitsError, match="does not fit whole, and no way to split it was found"),
+    ):
+        twins.step((torch.randn(16, 4),))

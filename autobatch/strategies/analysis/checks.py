@@ -58,7 +58,8 @@ def compare_with_parts(
     In low precision, rounding may change which score is the highest. Whole numbers must then agree only if `is_strict`.
     """
     loss_rule, output_rule = rules
-    observer = Observer(None, loss_rule.denominators | output_rule.all_denominators(), has_wrappers=False)
+    denominators = loss_rule.denominators | output_rule.all_denominators()
+    observer = Observer(None, denominators, output_rule.all_origins(), has_wrappers=False)
     parts = whole.split(size)
     scale, parts_scale = (1.0, _PARTS_SCALE) if with_gradients else (None, None)
     together = runner.run(whole, backward_scale=scale)

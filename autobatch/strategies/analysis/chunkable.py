@@ -48,6 +48,7 @@ def find_chunkable(
     """`first` is the run before the other two, which had another random state and may also have filled caches."""
     last_use = {ref.id: position for position, op in enumerate(large.ops) for _, ref in op.inputs()}
     last_use |= {key: max(position, last_use.get(key, 0)) for key, position in large.hooked.items()}
+    last_use |= {ref.id: len(large.ops) for ref in large.returned}
     first_time_only = places_of(first.ops) - places_of(large.ops)
     seeded = large.seeded(first, small)
     found = {}
@@ -153,7 +154,7 @@ def _chunking(
         last_use.get(each, 0) >= large.stop and flow.values[each].kind is not Kind.SHARED for each in made
     )
     has_written = any(large.start <= position < large.stop for position in flow.large.state_writes)
-    if has_escaped or has_written or large.has_changed_inputs or not outputs:
+    if has_escaped or has_written or large.has_changed_inputs or large.has_recording_hook or not outputs:
         return None
     # cuDNN draws a seed only in a module's first call, which must still count as the same way of calling it.
     own = (op for op in ops if op.key[0] != large.caller and op.name not in operators.CUDNN_SEEDING)

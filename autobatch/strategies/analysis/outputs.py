@@ -3,13 +3,15 @@
 from __future__ import annotations
 
 import math
+from dataclasses import replace
 from numbers import Real
 from typing import Any
 
+from autobatch.data.joining import are_equal
 from autobatch.data.structure import Path, children, is_array, is_sequence, leaves, name_of
 from autobatch.strategies.analysis.dataflow import Dataflow
-from autobatch.strategies.analysis.records import Ref
-from autobatch.strategies.analysis.values import Kind, Reason, Value
+from autobatch.strategies.analysis.records import Op, Ref
+from autobatch.strategies.analysis.values import Kind, Reading, Reason, Value
 from autobatch.strategies.joining import Rule
 
 _RULES: dict[Kind, Any] = {Kind.SHARED: "same", Kind.SUM: "sum", Kind.MAX: "max", Kind.MIN: "min"}
@@ -20,8 +22,7 @@ class OutputReader:
 
     def __init__(self, flow: Dataflow, misalignment: Reason | None, *, is_batch_all_tensors: bool) -> None:
         self._flow, self._misalignment = flow, misalignment
-        has_exported_rows = any(not isinstance(pair.large.result, float) for pair in flow.exports)
-        self._can_python_count = has_exported_rows or not is_batch_all_tensors
+        self._can_python_count = bool(flow.exports) or not is_batch_all_tensors
         self.reasons: list[Reason] = []
         self.returned_exports: set[int] = set()
         # Whether only values for single rows, or values that are the same for any rows, were seen.
@@ -94,7 +95,8 @@ class OutputReader:
         values = {pair.inputs[0].value for pair in matching}
         if len(values) == 1 and not isinstance(large, list):
             self.returned_exports.update(map(id, matching))
-            return self._for_value(values.pop(), (), (), path)
+            rule = self._for_value(values.pop(), (), (), path)
+            return _unless_by_chance(rule, large, [pair.large for pair in matching])
         are_extremes = all(value.kind in (Kind.MIN, Kind.MAX) for value in values)  # equal parts give that same value
         if are_extremes and (small is large or _is_same(small, large)):  # a join checks that it stays so
             # On copies of one row, a count that Python makes may stay at zero, and one of distinct values at one.
@@ -137,6 +139,15 @@ class OutputReader:
         return Rule("cat", axis) if has_rows and axis is not None else Rule("guess")
 
 
+def _unless_by_chance(rule: Rule, output: Any, exports: list[Op]) -> Rule:
+    """The output equals these numbers. At 0 or 1 so does much that is made of them, such as `correct / len(batch)`."""
+    identical = [op for op in exports if op.number is output]
+    # Python keeps one object for each small integer, so for those only the real micro-batches can tell.
+    if output not in (0, 1) or (identical and not isinstance(output, int)):
+        return rule
+    return replace(rule, only_value=output, origins=frozenset(Reading(op.key, "result") for op in identical))
+
+
 def _is_whole_multiple(value: float, unit: float) -> bool:
     return math.isclose(value, round(value / unit) * unit) if unit and math.isfinite(value / unit) else not value
 
@@ -146,4 +157,4 @@ def _is_same(a: Any, b: Any) -> bool:
         return isinstance(a, list) and isinstance(b, list) and len(a) == len(b) and all(map(_is_same, a, b))
     if is_array(a) or is_array(b):
         return bool(getattr(a, "ndim", 0) == getattr(b, "ndim", 0) == 0 and a == b)
-    return bool(a == b) or (isinstance(a, float) and isinstance(b, float) and math.isnan(a) and math.isnan(b))
+    return are_equal(a, b) or (isinstance(a, float) and isinstance(b, float) and math.isnan(a) and math.isnan(b))

@@ -50,6 +50,7 @@ class Op:
     fingerprint: Fingerprint | None = None  # of a tensor that is made from Python's or NumPy's values
     function: list[Any] | None = None  # of a torch function's first operator: that function's name and plain arguments
     result: Any = None
+    number: Any = None  # the very object that the step got from a tensor of one element
     is_returned: bool = False  # the step's output holds that very list, and not one made from it
 
     def inputs(self) -> list[tuple[str, Ref]]:
@@ -68,6 +69,7 @@ class ModuleCall:
     parent: ModuleCall | None = field(default=None, repr=False)  # the call within which it ran
     stop: int | None = None  # None if it raised
     has_changed_inputs: bool = False
+    has_recording_hook: bool = False  # on a module inside it, which the step had registered before this call
     has_custom_backward: bool = False
     has_reentrant_checkpoint: bool = False
     outputs: dict[Path, Any] = field(default_factory=dict)

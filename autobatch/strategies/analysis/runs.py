@@ -16,6 +16,7 @@ from autobatch.data.micro_batches import Batch
 from autobatch.data.structure import (
     Path,
     children,
+    is_array,
     leaves,
     map_leaves,
     map_with_paths,
@@ -28,6 +29,7 @@ from autobatch.recovery.failure import Failure, clear_frames
 from autobatch.recovery.oom import Cause, cause_of, may_be_oom
 from autobatch.state.attributes import is_other_data
 from autobatch.state.modes import save_modes
+from autobatch.state.reachable import objects_near
 from autobatch.state.requires_grad import SavedRequiresGrad
 from autobatch.state.saved import SavedState
 from autobatch.step.autograd import on_backward
@@ -232,7 +234,11 @@ def _holds(node: Any, wanted: object) -> bool:
 def _described(leaf: Any, trace: Trace) -> Any:
     if isinstance(leaf, Tensor):
         return trace.ref_of(leaf)
-    return type(leaf) if "Cache" in type(leaf).__name__ else leaf
+    if "Cache" in type(leaf).__name__:
+        return type(leaf)
+    # An object that holds results of the rows equals no other run's, even where their values happen to agree.
+    inside = [] if is_array(leaf) else objects_near([leaf], is_shallow=True)
+    return object() if any(isinstance(each, Tensor) and trace.depends_on_batch(each) for each in inside) else leaf
 
 
 def _no_sample() -> Tensor:

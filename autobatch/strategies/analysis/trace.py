@@ -23,6 +23,7 @@ from autobatch.strategies.analysis import operators
 from autobatch.strategies.analysis.backward import has_custom_function, may_add_hook
 from autobatch.strategies.analysis.exposed import ExposedMemory
 from autobatch.strategies.analysis.fingerprints import Fingerprint
+from autobatch.strategies.analysis.own_hooks import StepsOwnHooks
 from autobatch.strategies.analysis.records import ModuleCall, Op, Ref
 from autobatch.strategies.analysis.safe_run import SafeRunner
 from autobatch.strategies.analysis.seeds import is_random, random_state_for
@@ -48,6 +49,7 @@ _MOST_OPERATORS = 200_000
 _MOST_INDICES, MOST_CONSTANTS = 2**22, 64
 _INDEXING = ("index", "gather", "scatter", "nonzero", "masked_select", "masked_scatter", "_index_put")
 _SHARES_MEMORY = (Tensor.numpy, Tensor.__array__, Tensor.__dlpack__, Tensor.apply_, Tensor.map_, Tensor.map2_)
+_GIVES_NUMBERS = (Tensor.item, Tensor.__float__, Tensor.__int__, Tensor.__bool__, Tensor.tolist, Tensor.numpy)
 
 
 class TraceStopped(BaseException):
@@ -119,12 +121,14 @@ class Trace:
             inputs = self._described((args, kwargs))
             running.append(ModuleCall(module, current_site(), len(self.ops), inputs, next(reversed(running), None)))
             self.calls.append(running[-1])
+            own_hooks.enter(running)
             with without_torch_function():
                 input_nodes[id(running[-1])] = [each.grad_fn for each in tensors_in((args, kwargs))]
 
         def leave(module: nn.Module, args: Any, kwargs: Any, output: Any) -> None:
             while running and (call := running.pop()).module is not module:
                 pass
+            own_hooks.leave(call)
             call.outputs = self._described(output)
             call.has_changed_inputs = self._described((args, kwargs)) != call.inputs
             call.stop = len(self.ops)
@@ -137,6 +141,7 @@ class Trace:
                 stack.enter_context(
                     module.register_forward_hook(for_this_thread(leave), prepend=True, with_kwargs=True)
                 )
+            own_hooks = StepsOwnHooks()
             stack.enter_context(_MethodMode(self))
             stack.enter_context(OperatorMode(self._run, sees_shards=True))
             yield
@@ -298,4 +303,6 @@ class _MethodMode(TorchFunctionMode):
             self._trace.note_export(args[0], result.item() if getattr(result, "ndim", None) == 0 else result)
         elif may_add_hook(func, args, result, sys._getframe(1)) and not is_wrappers_own():
             self._trace.note_hook(args[0])
+        if len(ops) > start and func in _GIVES_NUMBERS:
+            ops[-1].number = result
         return result

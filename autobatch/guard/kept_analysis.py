@@ -45,6 +45,8 @@ class KeptAnalysis:
             return replace(self, lifetime=age + _FIRST_LIFETIME, is_in_doubt=evidence is Evidence.SLIGHT_DIFFERENCE)
         if old.reason is None and old.layout == new.analysis.layout:
             new.analysis.unvaried &= old.unvaried  # or values that vary in turn would never settle
+        if old.expected is not None and new.analysis.expected is not None:
+            new.analysis.expected = new.analysis.expected.after(old.expected)
         if _evidence_of(old) is Evidence.LARGE_DIFFERENCE and not _runs_other_code(old, new.analysis):
             # Rows that agree do not show that those which differed would now.
             new.analysis.reason = old.reason

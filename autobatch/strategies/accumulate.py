@@ -72,13 +72,12 @@ def accumulate(
             share = shares.next(observer.readings, loss, inputs.leaves())
             step.backward_share(loss, share)
             del loss
-    real = sum(not batch.is_padding for batch in micro_batches)
-    readings = observer.readings[:real]
+    rows = [batch.rows for batch in micro_batches if not batch.is_padding]
+    real, readings = len(rows), observer.readings[: len(rows)]
+    observer.check_divisors(rows)
     shares.finish(readings)
     inputs.backward()
-    joiner = Joiner(
-        [batch.rows for batch in micro_batches[:real]], readings, shares.used[:real], step.pad_value, is_checked
-    )
+    joiner = Joiner(rows, readings, shares.used[:real], step.pad_value, is_checked)
     return join(step, outputs[:real], analysis.output, joiner), shares
 
 

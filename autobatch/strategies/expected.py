@@ -3,14 +3,16 @@
 from __future__ import annotations
 
 from collections.abc import Iterable, Iterator, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 from torch import Tensor, nn
 
 from autobatch.strategies.analysis import operators
+from autobatch.strategies.analysis.pair import SHAPE_ARGUMENTS
 from autobatch.strategies.analysis.records import Key, Op, Ref
 from autobatch.strategies.analysis.sites import Site
+from autobatch.strategies.analysis.trace import MOST_CONSTANTS, Trace
 
 # Whether these run at all depends on strides and on the number of rows, and they compute nothing.
 MOVES = operators.COPIES | operators.RESHAPES | operators.PERMUTATIONS | operators.UNINITIALIZED
@@ -33,12 +35,24 @@ class Expected:
     axes: Mapping[tuple[Site, str], set[object]]  # those along which each line's operators worked
     skips_compiled_code: bool = False
     is_blind_to_values: bool = False  # no value of the batch reached Python, not even as a shape
+    can_count_rows: bool = False  # Python has each row's own values or lengths, in lists or arrays
     without_denominators: tuple[nn.Module, ...] = ()
     # Where a flag or a whole number reaches Python, which could use it unseen to pick a tensor, an index or a size.
     choices: frozenset[Key] = frozenset()
     unused: frozenset[Key] = frozenset()  # the operators that join rows, and whose results went nowhere
     # The operators that reduce the rows or work on such a result. Others may change with the size, as kernels do.
     reductions: frozenset[Form] = frozenset()
+    # Those that each line's operators were given, where Python could have counted something that the rows lacked.
+    numbers: Mapping[tuple[Site, str], frozenset[str]] = field(default_factory=dict)
+    scheduled: frozenset[tuple[Site, str]] = frozenset()  # the lines whose numbers have differed between analyses
+
+    def after(self, earlier: Expected) -> Expected:
+        """A number that has changed since then, and again does not grow with the rows, is no count of them."""
+        changed = {line for line, numbers in self.numbers.items() if numbers != earlier.numbers.get(line, numbers)}
+        return replace(self, scheduled=earlier.scheduled | changed)
+
+    def allows(self, key: Key, numbers: list[str]) -> bool:
+        return key[:2] in self.scheduled or self.numbers.get(key[:2], frozenset(numbers)).issuperset(numbers)
 
 
 def places_of(ops: Iterable[Op], *, skips_compiled_code: bool = False, caller: Site | None = None) -> frozenset[Place]:
@@ -60,6 +74,24 @@ def _watched(ops: Iterable[Op], skips_compiled_code: bool) -> Iterator[Op]:
 def form_of(key: Key, arguments: Mapping[str, Any]) -> Form:
     tensors = (name for name, each in arguments.items() if isinstance(each, Tensor | Ref) and name != "out")
     return *key[:2], tuple(tensors)
+
+
+def numbers_of(trace: Trace, varying: frozenset[Key]) -> dict[tuple[Site, str], frozenset[str]]:
+    """For the lines none of whose numbers change with the rows."""
+    numbers, left_out = dict[tuple[Site, str], frozenset[str]](), {key[:2] for key in varying}
+    for op in (each for each in _watched(trace.ops, False) if each.key[:2] not in left_out):
+        made = trace.contents.get(op.outputs[0].id) if op.name == "lift_fresh" else None
+        numbers[op.key[:2]] = numbers.get(op.key[:2], frozenset()).union(numbers_in(op.name, op.arguments, made))
+    return numbers
+
+
+def numbers_in(name: str, arguments: Mapping[str, Any], result: Any) -> list[str]:
+    """What an operator is given from Python, other than shapes."""
+    if name == "lift_fresh":
+        is_small = result is not None and result.numel() <= MOST_CONSTANTS
+        return [repr(result.tolist())] if is_small else []
+    values = (value for argument, value in arguments.items() if argument not in SHAPE_ARGUMENTS)
+    return [repr(each) for each in values if isinstance(each, int | float | str)]
 
 
 def axes_of(ops: Iterable[Op]) -> dict[tuple[Site, str], set[object]]:

@@ -10,13 +10,11 @@ from typing import Any
 from torch import Tensor
 
 from autobatch.strategies.analysis import operators
-from autobatch.strategies.analysis.pair import SHAPE_ARGUMENTS
 from autobatch.strategies.analysis.records import Key
 from autobatch.strategies.analysis.sites import Site, current_site, is_in_compiled_code, is_wrappers_own
-from autobatch.strategies.analysis.trace import MOST_CONSTANTS
 from autobatch.strategies.analysis.values import Denominator, Reading
 from autobatch.strategies.errors import NotExact, StaleAnalysis
-from autobatch.strategies.expected import MOVES, Expected, Form, Place, axes_in, form_of
+from autobatch.strategies.expected import MOVES, Expected, Form, Place, axes_in, form_of, numbers_in
 from autobatch.strategies.unused import UnusedResults
 from autobatch.strategies.unwatched import except_in
 from autobatch.torch_internals import EagerOperatorMode, name_of_operator, named_arguments
@@ -42,17 +40,19 @@ class Observer:
         self.readings: list[dict[Reading, float]] = []
         self._expected, self._has_wrappers, self._may_loop = expected, has_wrappers, may_loop
         self._wanted: dict[Key, set[Reading]] = {}
-        self._divides_by_a_length = self._reads_values = False
+        self._from_python: list[Reading] = []
+        self._reads_values = False
         for denominator in denominators:
             for reading in (denominator.divisor, denominator.counted):
                 self._wanted.setdefault(reading.key, set()).add(reading)
-            self._divides_by_a_length |= denominator.is_from_python
+            self._from_python += [denominator.divisor] if denominator.is_from_python else []
             self._reads_values |= not denominator.is_by_rows
         for reading in results:
             self._wanted.setdefault(reading.key, set()).add(reading)
         self.unused = UnusedResults()
         self._first_path: list[Any] | None = None
         self._other_axis: str | None = None
+        self._other_number: Site | None = None
         self._unused_source: Site | None = None
         self._counts: dict[int, list[int]] = {}  # for each watched pass, how often it called the wanted operators
 
@@ -94,6 +94,12 @@ class Observer:
         if self._end_pass() != self._counts[like]:
             raise StaleAnalysis("micro-batches of the same shape do not divide in the same places")
 
+    def check_divisors(self, rows: list[int]) -> None:
+        """Call it after the last pass. A divisor of 1 may be `max(count, 1)` of nothing, unless it counts the rows."""
+        for divisor in self._from_python if self._expected and self._expected.can_count_rows else ():
+            if 1 in (values := [each.get(divisor) for each in self.readings[: len(rows)]]) and values != rows:
+                raise NotExact(f"a micro-batch divides by 1 at {divisor.key[0]}, and that count may have been clamped")
+
     def _end_pass(self) -> list[int]:
         self.readings.append({reading: float(value) for reading, value in self._found.items()})
         return [self._calls[key[:2]] for key in self._wanted]
@@ -132,13 +138,10 @@ class Observer:
             self._has_selected_nothing = True
         elif key in expected.choices:
             self._path[-1][1].append((key[2], result))
-        elif key in expected.varying:
-            pass
-        elif name == "lift_fresh":
-            self._path[-1][1].append(repr(result.tolist()) if result.numel() <= MOST_CONSTANTS else None)
-        else:
-            numbers = [value for argument, value in arguments.items() if argument not in SHAPE_ARGUMENTS]
-            self._path[-1][1].extend(repr(each) for each in numbers if isinstance(each, int | float | str))
+        elif key not in expected.varying:
+            self._path[-1][1].extend(numbers := numbers_in(name, arguments, result))
+            if numbers and not expected.allows(key, numbers):
+                self._other_number = site
         return result
 
     def _check(self, expected: Expected) -> None:
@@ -150,7 +153,7 @@ class Observer:
             raise StaleAnalysis(self._other_axis)
         if self._unused_source:
             raise NotExact(f"`masked_scatter` at {self._unused_source} lets one row take from another")
-        if self._has_selected_nothing and self._divides_by_a_length:
+        if self._has_selected_nothing and self._from_python:
             raise NotExact("a micro-batch selects nothing, and the count that it divides by may have been clamped")
         self._first_path = self._path if self._may_loop else self._first_path or self._path
         for (place, numbers), (first_place, first_numbers) in zip(self._path, self._first_path, strict=False):
@@ -160,6 +163,8 @@ class Observer:
                 raise NotExact(f"a number at {place[0]} differs from one micro-batch to the next")
         if len(self._path) != len(self._first_path):
             raise NotExact("micro-batches take paths of different lengths")
+        if self._other_number:  # a count may well be the same in all micro-batches
+            raise StaleAnalysis(f"a number at {self._other_number} may be a count over the rows")
 
 
 def _read(reading: Reading, arguments: dict[str, Any], result: Any) -> Any:

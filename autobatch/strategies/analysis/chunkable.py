@@ -16,7 +16,7 @@ from autobatch.strategies.analysis import operators
 from autobatch.strategies.analysis.dataflow import Dataflow
 from autobatch.strategies.analysis.full_size import Dependence
 from autobatch.strategies.analysis.pair import Sizes
-from autobatch.strategies.analysis.records import ModuleCall, Ref
+from autobatch.strategies.analysis.records import ModuleCall, Op, Ref
 from autobatch.strategies.analysis.trace import Trace
 from autobatch.strategies.analysis.values import Kind, Reason, Value
 from autobatch.strategies.expected import Expected, Place, axes_of, places_of
@@ -148,6 +148,8 @@ def _chunking(
     if flow.exports or any(_unjoinable(small, large, flow, outputs)):
         return None
     ops, returned = flow.large.ops[large.start : large.stop], _returned(large)
+    if any(_may_be_counted(few, more, flow) for few, more in zip(flow.small.ops[small.start :], ops, strict=False)):
+        return None
     # A hook may carry a tensor out, and would see only the last chunk of it.
     made = (ref.id for op in ops for ref in op.outputs if ref.id not in returned)
     has_escaped = any(
@@ -161,6 +163,12 @@ def _chunking(
     places, axes = places_of(ops, caller=large.caller), axes_of(own)
     unused = unused_operators(ops, flow.values, (large.outputs[path] for path in returned.values()))
     return Chunking(inputs, outputs, Expected(places, first_time_only, flow.varying(), axes, unused=unused))
+
+
+def _may_be_counted(small: Op, large: Op, flow: Dataflow) -> bool:
+    """Whether Python could take a count from the result's shape, which copies of this row do not show."""
+    is_shaped = large.name in operators.SHAPED_BY_VALUES and flow.values[large.outputs[0].id].kind is not Kind.SHARED
+    return is_shaped and small.outputs[0].shape == large.outputs[0].shape
 
 
 def _follow(small: ModuleCall, large: ModuleCall, flow: Dataflow) -> tuple[dict[Path, int], dict[Path, int]] | None:

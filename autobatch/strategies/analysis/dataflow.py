@@ -32,6 +32,7 @@ class Dataflow:
         self._varying: set[Key] = set()
         self.branch: Reason | None = None  # set if the step looks at the batch in a way that no split can repeat
         self.exported_draw: Reason | None = None  # set if Python sees a random value, and may use it for all rows
+        self.mixed_counts: list[Reason] = []  # for lengths that grow with the rows, but may not add up over them
         self._noise: set[int] = set()  # the tensors that come of random draws, and not of the batch
 
     def varying(self) -> frozenset[Key]:
@@ -70,6 +71,8 @@ class Dataflow:
             for index, ref in enumerate(large.outputs):
                 self.values[ref.id] = value[index] if isinstance(value, list) else value
             self._note_noise(pair)
+            if large.name in operators.SHAPED_BY_VALUES and pair.is_alike and pair.axis() is not None:
+                self.mixed_counts += filter(None, [self.values[large.outputs[0].id].reason])
         if len(small_ops) != len(large_ops):
             return Reason("the number of operators changes with the number of rows", False)
         return None

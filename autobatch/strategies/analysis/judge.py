@@ -34,7 +34,7 @@ from autobatch.strategies.analysis.records import Op
 from autobatch.strategies.analysis.runs import Run, Runner
 from autobatch.strategies.analysis.values import SHARED, Denominator, Evidence, Kind, Reading, Reason
 from autobatch.strategies.analysis.writers import draws_outside_torch, modules_that_write
-from autobatch.strategies.expected import Expected, axes_of, forms_of, places_of
+from autobatch.strategies.expected import Expected, axes_of, forms_of, numbers_of, places_of
 from autobatch.strategies.joining import Rule
 from autobatch.strategies.unused import unused_operators
 from autobatch.strategies.unwatched import modules_without
@@ -186,6 +186,8 @@ def _read(runner: Runner, small: Run, large: Run, batch: Batch, sizes: Sizes) ->
         if is_count and not is_explained and not isinstance(pair.large.result, bool):
             reader.reasons.append(Reason(f"a count over the batch leaves torch at {pair.large.key[0]}", False))
     reader.reasons += filter(None, (misalignment, flow.branch, flow.exported_draw, flow.reappearing_export()))
+    if any(each.is_from_python for each in denominators):
+        reader.reasons += flow.mixed_counts
     ops = large.trace.ops
     hidden = {op.key for op in ops if op.is_compiled}
     needed = [each.divisor.key for each in denominators if not each.is_by_rows] + [
@@ -200,6 +202,8 @@ def _read(runner: Runner, small: Run, large: Run, batch: Batch, sizes: Sizes) ->
     choices = frozenset(op.key for op in unreturned if _gives_a_whole_number(op)) - explained
     unused = unused_operators(ops, flow.values, [large.loss_ref] if large.loss_ref else large.trace.returned)
     reducing = (op for op in ops if op.outputs and flow.values.get(op.outputs[0].id, SHARED).kind in _REDUCED)
+    is_rectangular = is_all_tensors and batch.layout is not None and batch.layout.is_rectangular(batch.inputs)
+    can_count_rows = not is_rectangular or any(pair.inputs[0].value.kind is Kind.ROWS for pair in flow.exports)
     analysis.expected = Expected(
         places,
         first_time_only=frozenset(),
@@ -207,10 +211,12 @@ def _read(runner: Runner, small: Run, large: Run, batch: Batch, sizes: Sizes) ->
         axes=axes_of(ops),
         skips_compiled_code=skips,
         is_blind_to_values=is_blind,
+        can_count_rows=can_count_rows,
         without_denominators=tuple(unwatched),
         choices=choices,
         unused=unused,
         reductions=forms_of(reducing, skips_compiled_code=skips),
+        numbers={} if is_blind and is_rectangular else numbers_of(large.trace, flow.varying()),
     )
     # A single row would lose its row axis, or have no variance.
     analysis.min_rows = 1 + any(

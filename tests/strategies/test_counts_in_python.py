@@ -1,0 +1,95 @@
+"""Losses that use a count made in Python, on batches in which few rows count."""
+
+import copy
+from unittest import mock
+
+import pytest
+import torch
+from torch import nn
+from torch.nn import functional as F
+
+import autobatch
+from autobatch.guard import analyses
+from autobatch.testing import inject_oom
+from tests.checks import assert_within_rounding, gradients
+from tests.guard.twins import batch_of, mlp
+
+COUNTS = {
+    "item": lambda batch: batch["is_positive"].sum().item(),
+    "tolist": lambda batch: sum(batch["is_positive"].tolist()),
+    "numpy": lambda batch: int(batch["is_positive"].numpy().sum()),
+    "nonzero": lambda batch: len(batch["is_positive"].nonzero()),
+    "a mask": lambda batch: len(batch["inputs"][batch["is_positive"]]),
+    "distinct values": lambda batch: len(batch["is_positive"].cumsum(0).unique()) - 1,
+    "strings": lambda batch: batch["names"].count("positive"),
+}
+LOSSES = {
+    "a clamped divisor": lambda losses, count: losses.sum() / max(count, 1),
+    "a smoothed divisor": lambda losses, count: losses.sum() / (count + 1),
+    "a divisor in a tensor": lambda losses, count: losses.sum() / torch.tensor(count + 1.0),
+    "a factor": lambda losses, count: losses.mean() * (1 + count),
+}
+POSITIVES = {
+    "the same number in each micro-batch": [3, 5, 11, 13, 19, 21, 27, 29],
+    "none in some micro-batches": [0, 1, 2, 29, 30, 31],
+}
+
+
+def batch_with(positives, has_names):
+    inputs, targets = batch_of(32)
+    batch = {"inputs": inputs, "targets": targets, "is_positive": torch.tensor([i in positives for i in range(32)])}
+    return batch | ({"names": ["positive" if i in positives else "other" for i in range(32)]} if has_names else {})
+
+
+@pytest.mark.parametrize("positives", POSITIVES.values(), ids=POSITIVES)
+@pytest.mark.parametrize("loss", LOSSES.values(), ids=LOSSES)
+@pytest.mark.parametrize("name", COUNTS)
+def test_the_count_is_the_whole_batchs(name, loss, positives):
+    def function(model, batch):
+        losses = F.cross_entropy(model(batch["inputs"]), batch["targets"], reduction="none")
+        return loss(losses, count := COUNTS[name](batch)), count
+
+    model, batch = mlp(), batch_with(positives, has_names=name == "strings")
+    expected, count = function(plain := copy.deepcopy(model), batch)
+    expected.backward()
+    step = autobatch.train_step(model, exact=True)(lambda batch: function(model, batch)[: 1 + (name == "item")])
+    with inject_oom(model[0], above=8) as fault:
+        _, *extras = step(batch)
+    assert fault.fired
+    assert_within_rounding(gradients(model), gradients(plain))
+    assert extras == [count] * (name == "item")
+
+
+class Counting(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.body = mlp()
+
+    def forward(self, inputs, is_positive):
+        return self.body(inputs) / (len(inputs[is_positive]) + 1)
+
+
+def test_a_module_that_counts_is_not_chunked():
+    model, batch = Counting(), batch_with(POSITIVES["the same number in each micro-batch"], has_names=False)
+    (plain := copy.deepcopy(model))(batch["inputs"], batch["is_positive"]).std().backward()
+    step = autobatch.train_step(model, exact=True)(lambda batch: model(batch["inputs"], batch["is_positive"]).std())
+    with inject_oom(model.body[0], above=8) as fault:
+        step(batch)
+    assert (bool(fault.fired), step.strategy) == (True, "chunk")
+    assert_within_rounding(gradients(model), gradients(plain))
+
+
+@pytest.mark.parametrize("most_rows", [1, 8])
+def test_a_scheduled_number_costs_one_more_analysis(most_rows):
+    @autobatch.train_step(model := mlp())
+    def step(batch, weight):
+        return weight * F.cross_entropy(model(batch["inputs"]), batch["targets"], reduction="sum") / len(batch["names"])
+
+    with (
+        inject_oom(model[0], above=most_rows),
+        mock.patch.object(analyses, "analyse", wraps=analyses.analyse) as analyse,
+    ):
+        for weight in (0.1, 0.2, 0.3, 0.4):
+            step(batch_with([], has_names=True), weight)
+            assert step.strategy == "accumulate"
+    assert analyse.call_count == 2

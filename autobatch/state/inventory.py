@@ -9,6 +9,7 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
+from torch.nn.parameter import is_lazy
 from torch.optim import Optimizer
 from torch.optim.lr_scheduler import LRScheduler
 
@@ -40,6 +41,8 @@ class Inventory:
         known = {id(parameter) for table in self.parameter_tables for parameter in table.values()}
         loose = (thing for thing in things if isinstance(thing, Tensor) and id(thing) not in known)
         self._leaves = [tensor for tensor in loose if tensor.requires_grad and is_leaf(tensor)]
+        # Hooks keep counts and per-sample gradients in attributes of a weight, as Opacus does.
+        self.tables_on_weights = [vars(each) for each in self.parameters() if not is_lazy(each)]
         self.buffer_tables = list(map(own_buffers_of, self.modules))
         self.own_modules = [module for module in self.modules if not is_wrapper_module(module)]
         self.attribute_tables = list(map(attributes_of, self.modules))

@@ -33,6 +33,7 @@ def save_attributes(modules: Collection[nn.Module], *, with_weights: bool = Fals
     for module in modules:
         own = [attributes_of(module), *([own_parameters_of(module)] if with_weights else [])]
         tables += [without(table, flattened.get(module)) for table in own]
+        tables += [vars(each) for each in own_parameters_of(module).values() if with_weights and each is not None]
         tables += [own_buffers_of(module), *filter(None, [submodules_of(module)])]
         values += [*own_attributes_of(module).values(), *own_buffers_of(module).values()]
     attributes.add_tables(tables)

@@ -126,7 +126,7 @@ class SavedState:
         if inventory.has_fsdp:  # it does both to parameters all the time, and resets them itself
             tensors = [each for each in tensors if type(each) is Tensor and base_of(each) is None]
         else:
-            attributes.add_tables(inventory.parameter_tables)
+            attributes.add_tables(inventory.parameter_tables + inventory.tables_on_weights)
         attributes.add_data_of(tensors)
 
     def _save_deeply(self) -> tuple[list[Tensor], list[Tensor]]:
@@ -139,6 +139,7 @@ class SavedState:
             attributes.add_object(module)
             attributes.add_attribute(module, "training")
             attributes.add(module.buffers(recurse=False))
+        attributes.add_tables([] if inventory.has_fsdp else inventory.tables_on_weights)
         self._parameters += parameters_of(inventory.optimizers)
         attributes.add(self._parameters + (self.objects.tensors if self.objects else []))
         attributes.add(self._held.tensors if self._held else [])

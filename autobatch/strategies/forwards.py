@@ -36,7 +36,7 @@ class Forward:
         if caller is None or caller is self._module or vars(caller).get("forward") is not self:
             return self.run(*args, **kwargs)
         own = inspect.unwrap(self, stop=lambda each: not isinstance(each, Forward))
-        return (types.MethodType(own.__func__, caller) if _is_from_class(own) else own)(*args, **kwargs)
+        return type(caller).forward(caller, *args, **kwargs) if _is_from_class(own) else own(*args, **kwargs)
 
 
 class _Temporary(Forward):

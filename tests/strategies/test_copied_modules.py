@@ -105,3 +105,14 @@ def test_a_deep_copy_is_left_as_it_would_have_been():
         clone = copy.deepcopy(model)
         assert (inspect.signature(model.forward), model.forward.__func__) == (signature, nn.Linear.forward)
     assert vars(clone).keys() == vars(nn.Linear(4, 4)).keys()
+
+
+def test_a_copy_of_another_class_runs_that_classs_forward():
+    class Negated(nn.Module):
+        def forward(self, inputs):
+            return -inputs
+
+    model, clone = nn.Linear(4, 4), Negated()
+    with replaced_forward(model, torch.exp):
+        vars(clone).update(vars(model))
+        assert_identical(clone(torch.ones(4)), -torch.ones(4))

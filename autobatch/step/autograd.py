@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+import inspect
 import math
 from collections import deque
 from collections.abc import Callable, Iterable, Iterator
@@ -15,21 +16,23 @@ from torch import Tensor
 
 from autobatch.patching import patched
 
+_BACKWARD = inspect.signature(torch.autograd.backward)
 _callbacks: ContextVar[tuple[Callable[[Any], bool | None], ...]] = ContextVar("backward_callbacks", default=())
 
 
 @contextmanager
 def on_backward(callback: Callable[[Any], bool | None]) -> Iterator[None]:
-    """Call `callback(tensors)` before each `backward()` on this thread, which is left out if that returns True.
+    """Give `callback` the named arguments of each `backward()` on this thread, which is left out if it returns True.
 
     Parameter hooks would miss FSDP's.
     """
     original = vars(torch.autograd.backward).get("autobatch_original", torch.autograd.backward)
 
     @functools.wraps(original)
-    def backward(tensors: Any, *args: Any, **kwargs: Any) -> None:
-        if not any(each(tensors) for each in reversed(_callbacks.get())):
-            original(tensors, *args, **kwargs)
+    def backward(*args: Any, **kwargs: Any) -> None:
+        arguments = _BACKWARD.bind(*args, **kwargs).arguments
+        if not any(each(arguments) for each in reversed(_callbacks.get())):
+            original(*args, **kwargs)
 
     vars(backward)["autobatch_original"] = original
     token = _callbacks.set((*_callbacks.get(), callback))

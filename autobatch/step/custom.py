@@ -46,7 +46,7 @@ class CustomStep(Step):
                 step = functools.partial(_Updates(self, index, batch).step, optimizer.step)
                 stack.enter_context(patched(optimizer, "step", functools.wraps(optimizer.step)(step)))
             if batch.is_padding:
-                stack.enter_context(on_backward(lambda tensors: zero_backward_from(tensors_in(tensors))))
+                stack.enter_context(on_backward(lambda given: zero_backward_from(tensors_in(given["tensors"]))))
             return detached(super().forward(batch))
 
     def begin_update(self, optimizer: Optimizer) -> None:

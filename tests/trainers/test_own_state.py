@@ -86,3 +86,19 @@ def test_the_search_puts_back_a_trainers_own_tensors():
         return causal(Centred, **OPTIONS)
 
     assert_identical(trained(make, lambda trainer: attach(trainer, find_batch_size=True)), trained(make))
+
+
+class OnlyTheHead(transformers.Trainer):
+    def training_step(self, model, inputs, num_items_in_batch=None):
+        loss = model(**self._prepare_inputs(inputs)).loss
+        loss.backward(torch.tensor(3.0), inputs=[model.lm_head.weight])
+        return loss.detach()
+
+
+def test_the_arguments_of_backward_hold_for_each_micro_batch():
+    def make():
+        return causal(OnlyTheHead, **OPTIONS)
+
+    handles = []
+    assert_within_rounding(trained(make, lambda each: handles.append(attach(each, micro_batch_size=2))), trained(make))
+    assert handles[0].stats.split_steps == 3

@@ -32,6 +32,7 @@ _FUNCTIONS = (
     ("trainer.call", "_call_lightning_module_hook"),
     ("loggers.utilities", "_log_hyperparams"),
 )
+_CLASSES_WITH_HOOKS = ("DataHooks", "ModelHooks", "LightningModule", "Callback")
 STEP_HOOKS = {"fit": "training_step", "validate": "validation_step", "test": "test_step", "predict": "predict_step"}
 
 
@@ -57,3 +58,9 @@ def check_private_names(trainer: Any) -> None:
 def call_strategy_hook(trainer: Any) -> Callable[..., Any]:
     """A function that calls a hook of the strategy by name, as Lightning's loops do."""
     return partial(lightning_module_named(trainer, "trainer.call")._call_strategy_hook, trainer)
+
+
+def is_overridden(holder: object, name: str) -> bool:
+    """Whether a module, a data module or a callback has a hook of its own. It may be any callable."""
+    hook = getattr(holder, name, None)
+    return hook is not None and getattr(hook, "__qualname__", "").partition(".")[0] not in _CLASSES_WITH_HOOKS

@@ -11,7 +11,7 @@ from typing import Any
 
 from autobatch.guard.loop import Guard
 from autobatch.guard.policy import MicroBatchPolicy
-from autobatch.integrations.lightning.internals import STEP_HOOKS, check_private_names
+from autobatch.integrations.lightning.internals import STEP_HOOKS, check_private_names, is_overridden
 from autobatch.integrations.lightning.loaders import (
     attributes_set,
 )
@@ -44,7 +44,7 @@ class Run:
     def _guard_steps(self) -> None:
         trainer, module = self._trainer, self._trainer.lightning_module
         evaluated = "validate" if self._stage == "fit" else self._stage
-        if any(_overrides_transfer(each) for each in (module, trainer.datamodule)):
+        if any(is_overridden(each, "on_after_batch_transfer") for each in (module, trainer.datamodule)):
             wrap(self.patches, module, "_call_batch_hook", self._transfer)
         if self._takes_batches(evaluated):
             wrap(self.patches, trainer.strategy, STEP_HOOKS[evaluated], functools.partial(self._evaluate, evaluated))
@@ -124,8 +124,3 @@ class Run:
             settings = GuardSettings(exact=self._options.guard.exact, multiple_of=self._options.guard.multiple_of)
             self._transfers[key] = Guard(step, settings, None, MicroBatchPolicy())
         return self._transfers[key].run(batch, args, {})
-
-
-def _overrides_transfer(holder: Any) -> bool:
-    hook = getattr(holder, "on_after_batch_transfer", None)
-    return hook is not None and not getattr(hook, "__qualname__", "").startswith("DataHooks.")

@@ -11,18 +11,15 @@ from typing import Any
 
 from torch import Tensor, nn
 from torch.optim import Optimizer
-from torch.overrides import TorchFunctionMode
 
 from autobatch.data.micro_batches import Batch
-from autobatch.data.structure import tensors_in
 from autobatch.distributed.model import WrappedModel
+from autobatch.integrations.deferred import DeferredBackward
 from autobatch.patching import patched
 from autobatch.state.optimizers import needs_closure
-from autobatch.step.autograd import on_backward
 from autobatch.step.base import InferStep, Step, current_trial
 from autobatch.step.update import Update
 from autobatch.step.weights import Weight
-from autobatch.strategies.errors import NotExact
 
 _FRUGAL_TILE_WIDTH = 2048
 
@@ -62,29 +59,20 @@ class TrainingStep(_TrainersStep):
         self.may_group_by_length = not trainer.args.torch_compile  # each length would be compiled
         optimizers = [each for each in [trainer.optimizer] if isinstance(each, Optimizer) and not needs_closure(each)]
         self.pending_update = Update(self.model, optimizers, trainer.accelerator.scaler, None)
-        self._losses: list[Tensor] = []
+        self._deferred = DeferredBackward("training_step")
 
     def forward_backward(self, batch: Batch, share: float = 1.0) -> Any:
         return super().forward(batch)
 
     def forward(self, batch: Batch) -> Any:
-        self._losses, trial = [], current_trial.get()
-        with (
-            on_backward(self._put_off),
-            _GradientsUnread(self._losses) if trial and trial.is_analysis else nullcontext(),
-        ):
+        with self._deferred.watching():
             return super().forward(batch)
 
-    def _put_off(self, tensors: Any) -> bool:
-        self._losses += tensors_in(tensors)
-        if len(self._losses) > 1 or self._losses[0].numel() != 1:
-            raise NotExact("training_step runs more than one backward pass")
-        return True
-
     def loss_of(self, output: Any) -> Tensor | None:
-        if not self._losses:
-            raise NotExact("training_step does not call backward()")
-        return self._losses.pop()
+        return self._deferred.take_loss()
+
+    def backward(self, loss: Tensor) -> None:
+        self._deferred.backward(loss)
 
     def prepare_update(self, *, is_memory_tight: bool = False) -> None:
         self.pending_update.prepare()
@@ -94,18 +82,6 @@ class TrainingStep(_TrainersStep):
 
 def _is_overridden(trainer: Any, method: str) -> bool:
     return not getattr(type(trainer), method).__module__.startswith("transformers.")
-
-
-class _GradientsUnread(TorchFunctionMode):
-    """Raises if a gradient is read once the backward pass has been put off."""
-
-    def __init__(self, losses: list[Tensor]) -> None:
-        self._losses = losses
-
-    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        if self._losses and getattr(func, "__self__", None) is Tensor.grad:
-            raise NotExact("training_step uses the gradients after its backward pass")
-        return func(*args, **(kwargs or {}))
 
 
 class PredictionStep(_TrainersStep, InferStep):

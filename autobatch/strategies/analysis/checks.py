@@ -14,6 +14,7 @@ from autobatch.data.structure import children, is_array
 from autobatch.errors import InvalidArgumentError
 from autobatch.state.arrays import is_ndarray
 from autobatch.step.base import Step
+from autobatch.strategies.analysis.metrics import fresh_metrics
 from autobatch.strategies.analysis.runs import Run, Runner
 from autobatch.strategies.analysis.values import Evidence, Reason
 from autobatch.strategies.errors import NotExact
@@ -62,8 +63,10 @@ def compare_with_parts(
     observer = Observer(None, denominators, output_rule.all_origins(), has_wrappers=False)
     parts = whole.split(size)
     scale, parts_scale = (1.0, _PARTS_SCALE) if with_gradients else (None, None)
-    together = runner.run(whole, backward_scale=scale)
-    apart = [runner.run(part, backward_scale=parts_scale, watch=observer.watching) for part in parts]
+    with fresh_metrics(runner.inventory) as states_together:
+        together = runner.run(whole, backward_scale=scale)
+    with fresh_metrics(runner.inventory) as states_apart:
+        apart = [runner.run(part, backward_scale=parts_scale, watch=observer.watching) for part in parts]
     from_zero = [runner.run(whole, backward_scale=0)] if with_gradients else []
     if failed := next((run for run in (together, *apart, *from_zero) if not run.is_finished or run.error), None):
         if failed.is_out_of_memory or failed is together:
@@ -73,6 +76,10 @@ def compare_with_parts(
         return Reason(f"its backward pass changes {names[0]}, which must happen once for each batch")
     if any(_has_gradient(run, where_finite_in=together) for run in from_zero):
         return Reason("backward adds a gradient of its own, which each micro-batch would add again")
+    for (name, state), (_, other) in zip(states_together, states_apart, strict=True):
+        if not agree(state, other, _tolerance(together)):
+            text = f"{name} would be updated with each micro-batch's value, and not with the whole batch's"
+            return Reason(text, evidence=Evidence.SLIGHT_DIFFERENCE)
     joiner = Joiner([part.rows for part in parts], observer.readings, pad_value=step.pad_value)
 
     def what_differs(tolerance: float, *, is_strict: bool) -> str | None:

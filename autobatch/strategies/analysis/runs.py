@@ -78,7 +78,7 @@ class Runner:
     """Runs a step's forward pass, keeping no activations for backward unless they turn out to be needed."""
 
     def __init__(self, step: Step, state: SavedState) -> None:
-        self._step, self._state = step, state
+        self._step, self._state, self.inventory = step, state, state.inventory
         self._keeps_activations = False
         self._requires_grad: SavedRequiresGrad | None = None  # as the first run left it, for all others to start from
 

@@ -43,6 +43,7 @@ def _is_passed_over(module: str) -> bool:
             "autobatch.patching",
             "autobatch.state",
             "autobatch.distributed",
+            "autobatch.integrations.deferred",
             "autobatch.integrations.transformers",
             "autobatch.memory.counter",
             "autobatch.search.shapes",

@@ -51,17 +51,17 @@ class WriterWatch:
     def watching(self) -> Iterator[None]:
         inventory = self.state.inventory
         positions = inventory.generators.positions_outside_torch if self.with_draws else bytes
-        before: dict[nn.Module, tuple[Snapshot, bytes]] = {}
+        before: dict[int, tuple[Snapshot, bytes]] = {}  # by id, since a metric's hash changes with its state
         latest: Snapshot | None = None
 
         def enter(module: nn.Module, _: object) -> None:
             nonlocal latest
             if latest is None or latest.is_outdated():  # comparing is quicker than saving
                 latest = Snapshot(self.holders, self.long_ids, self.stateful)
-            before[module] = latest, positions()
+            before[id(module)] = latest, positions()
 
         def leave(module: nn.Module, *_: object) -> None:
-            snapshot, start = before[module]
+            snapshot, start = before[id(module)]
             if snapshot.is_outdated() or positions() != start:
                 self.found.append(module)
 

@@ -17,6 +17,7 @@ from autobatch.data.sources import check_lengths_cover, keys_of
 from autobatch.distributed.coordinator import current_coordinator
 from autobatch.errors import InvalidArgumentError
 from autobatch.search.api import tune
+from autobatch.search.datasets import datasets_as_found
 from autobatch.settings import Keywords
 from autobatch.state.reachable import objects_near
 from autobatch.state.rng import RandomGenerators
@@ -84,7 +85,8 @@ def _lengths_by_key(loader: DataLoader[Any], lengths: Sequence[int] | None) -> d
     try:
         keys = sorted(set(keys_of(loader)[0]))
         if lengths is None:
-            return {key: cost_of(extents_of(loader.dataset[key])) for key in keys}
+            with datasets_as_found(loader):
+                return {key: cost_of(extents_of(loader.dataset[key])) for key in keys}
         checked = checked_lengths(lengths)
         check_lengths_cover(checked, loader.dataset)
         return {key: checked[key] for key in keys}

@@ -27,6 +27,7 @@ from autobatch.report import Report
 from autobatch.search.cache import Cache, key_of
 from autobatch.search.constraints import avoid_last_batch_of_one, first_that_passes, largest_divisor
 from autobatch.search.controller import Request
+from autobatch.search.datasets import datasets_as_found, loaders_in
 from autobatch.search.descent import Answer, descend_alone, limit_of
 from autobatch.search.reporting import build_report, nothing_fits
 from autobatch.search.session import Session, open_session
@@ -47,7 +48,7 @@ from autobatch.torch_internals import is_fake, is_fake_mode_on
 logger = logging.getLogger("autobatch")
 _NOT_PUT_BACK = (
     "The search's trials have changed %s, which it does not put back. If training depends on that, as on a count of "
-    "steps, reset it now or keep it on the model."
+    "steps, set it back now."
 )
 _MORE_ROOM = 1.1
 _HOST_SHARE_FOR_OFFLOAD = 0.5
@@ -64,10 +65,12 @@ def search(step: UndecoratedStep, loader: Any, settings: SearchSettings, lengths
     step.batches_per_update = min(settings.accumulation_steps, 2)
     variables = None if step.owner is None else SavedVariables(objects_near(step.roots(), is_shallow=True), step.owner)
     functions = list(map(undecorated, step.functions()))
-    nearby = SavedVariables(filter(is_followed, objects_near(functions, is_shallow=True)))
+    collators = [each.collate_fn for each in loaders_in(loader)]
+    nearby = SavedVariables(filter(is_followed, objects_near([*functions, *collators], is_shallow=True)))
     roots, holders = [*step.roots(), loader], [*functions, step.owner]
     with (
         _coordinated(model, is_local=settings.local) as coordinator,
+        datasets_as_found(loader),
         open_session(model, roots, coordinator, settings.progress, variables, holders=holders) as session,
     ):
         with session.signals.interruptible():

@@ -33,6 +33,7 @@ from autobatch.state.reachable import is_users, referents_of, slots_of, variable
 
 _ABSENT, _RESULTS_DEPTH = object(), 3
 _ITEMS, _LENGTH = object(), object()  # in place of a key, for a change to a container as a whole
+_PLAIN = (int, float, str, types.NoneType)
 _SAVED_ELSEWHERE = (Tensor, nn.Module, Optimizer, GradScaler, autocast, types.MethodType)
 
 
@@ -97,6 +98,13 @@ class SavedVariables:
             for holder, key, old, new in self._changes()
             if {type(old), type(new)} <= {int, float} and old != new
         ]
+
+    def has_lost_an_object(self) -> bool:
+        """Whether anything but a plain value has been replaced or taken out."""
+        return any(
+            not starts_with(holder, old) if key is _ITEMS else not (old is _ABSENT or isinstance(old, _PLAIN))
+            for holder, key, old, _ in self._changes()
+        )
 
     def has_only_set_defaults(self) -> bool:
         """Whether each new result is a float where there was no value, as when a configuration is completed."""

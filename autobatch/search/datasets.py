@@ -1,0 +1,45 @@
+"""What reading samples changes in a data set. The search reads them in this process, where training may not."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import Any
+
+from torch.utils.data import DataLoader, Dataset
+
+from autobatch.data.sources import LoaderGroup
+from autobatch.data.structure import leaves
+from autobatch.state.objects import is_followed
+from autobatch.state.reachable import objects_near
+from autobatch.state.variables import SavedVariables
+
+
+@contextmanager
+def datasets_as_found(loader: Any) -> Iterator[None]:
+    """Undo what only workers were meant to do, such as opening a file that forked ones would then all share.
+
+    If an object was replaced it may have been closed, so then everything stays as it is.
+    """
+    saved = [SavedVariables(_held_by(each)) for each in loaders_in(loader) if each.num_workers]
+    try:
+        yield
+    finally:
+        for each in saved:
+            if not each.has_lost_an_object():
+                each.restore(only_results=False)
+
+
+def loaders_in(loader: Any) -> list[DataLoader[Any]]:
+    loaders = [each for _, each in leaves(loader.loaders)] if isinstance(loader, LoaderGroup) else [loader]
+    return [each for each in loaders if isinstance(each, DataLoader)]
+
+
+def _held_by(loader: DataLoader[Any]) -> list[object]:
+    """A data set may wrap others, as `Subset` does, so the search for objects begins anew at each."""
+    found: dict[int, object] = {}
+    starts: list[object] = [loader.dataset, loader.collate_fn]
+    while near := {id(each): each for each in objects_near(starts, is_shallow=True) if id(each) not in found}:
+        found |= near
+        starts = [each for each in near.values() if isinstance(each, Dataset)]
+    return list(filter(is_followed, found.values()))

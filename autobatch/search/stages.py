@@ -29,6 +29,7 @@ from autobatch.search.constraints import avoid_last_batch_of_one, first_that_pas
 from autobatch.search.controller import Request
 from autobatch.search.datasets import datasets_as_found, loaders_in
 from autobatch.search.descent import Answer, descend_alone, limit_of
+from autobatch.search.leftovers import Leftovers
 from autobatch.search.reporting import build_report, nothing_fits
 from autobatch.search.session import Session, open_session
 from autobatch.search.shortfall import forecast_from_shapes
@@ -36,8 +37,6 @@ from autobatch.search.timing import find_fastest
 from autobatch.search.together import descend_on_all_ranks, run_together
 from autobatch.search.trial import Measurement, TrialRunner
 from autobatch.settings import SearchSettings
-from autobatch.state.held import undecorated
-from autobatch.state.objects import is_followed
 from autobatch.state.reachable import objects_near
 from autobatch.state.variables import SavedVariables
 from autobatch.step.undecorated import UndecoratedStep
@@ -46,10 +45,6 @@ from autobatch.strategies.remedies import can_checkpoint, checkpoint_activations
 from autobatch.torch_internals import is_fake, is_fake_mode_on
 
 logger = logging.getLogger("autobatch")
-_NOT_PUT_BACK = (
-    "The search's trials have changed %s, which it does not put back. If training depends on that, as on a count of "
-    "steps, set it back now."
-)
 _MORE_ROOM = 1.1
 _HOST_SHARE_FOR_OFFLOAD = 0.5
 
@@ -64,10 +59,8 @@ def search(step: UndecoratedStep, loader: Any, settings: SearchSettings, lengths
     dividing = settings.sizes_dividing(ranks) if settings.effective_batch_size else []
     step.batches_per_update = min(settings.accumulation_steps, 2)
     variables = None if step.owner is None else SavedVariables(objects_near(step.roots(), is_shallow=True), step.owner)
-    functions = list(map(undecorated, step.functions()))
-    collators = [each.collate_fn for each in loaders_in(loader)]
-    nearby = SavedVariables(filter(is_followed, objects_near([*functions, *collators], is_shallow=True)))
-    roots, holders = [*step.roots(), loader], [*functions, step.owner]
+    leftovers = Leftovers([*step.functions(), *(each.collate_fn for each in loaders_in(loader))])
+    roots, holders = [*step.roots(), loader], [*step.functions(), step.owner]
     with (
         _coordinated(model, is_local=settings.local) as coordinator,
         datasets_as_found(loader),
@@ -88,9 +81,8 @@ def search(step: UndecoratedStep, loader: Any, settings: SearchSettings, lengths
         report = _cached_or_searched(runner, settings, coordinator, dividing)
         runner.keep_only_graphs_for(report.batch_size)
         session.display.finished(report.batch_size)
-        uncopied = list(map(session.state.inventory.name_of, session.state.written_without_copy()))
-    if left := [*uncopied, *(f"`{name}`" for name in nearby.changed_numbers())]:
-        logger.warning(_NOT_PUT_BACK, ", ".join(dict.fromkeys(left)))
+        leftovers.note_tensors(session.state)
+    leftovers.warn()
     if not report.batch_size:
         raise nothing_fits(report)
     if step.lacks_backward:

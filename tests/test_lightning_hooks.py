@@ -1,16 +1,19 @@
 """Lightning's hooks around the backward pass, when a batch is split."""
 
+import os
 from contextlib import nullcontext
+from unittest import mock
 
 import lightning.pytorch as pl
 import pytest
 import torch
+import torch.distributed as dist
 from torch.nn import functional as F
 
 from autobatch.lightning import AutoBatch
 from autobatch.testing import inject_oom
 from tests.checks import assert_within_rounding, logged, weights
-from tests.test_lightning import Module, Recorder, loader, trainer_with
+from tests.test_lightning import Module, Recorder, distributed, loader, trainer_with
 
 pytestmark = pytest.mark.filterwarnings("ignore")
 
@@ -88,3 +91,29 @@ def test_the_update_and_the_logs_are_the_whole_batchs(kind, accumulated, has_sca
     assert any("the strategy chunk" in line for line in log) == (kind not in ACCUMULATED)
     assert_within_rounding(results[1][0], results[0][0], share := 5e-3 if has_scaler else 1e-5)
     torch.testing.assert_close(results[1][1], results[0][1], rtol=share, atol=share)
+
+
+class Halving(Plain):
+    def backward(self, loss):
+        (loss / 2).backward()
+
+    def on_after_backward(self):
+        for each in self.trainer.model.parameters():
+            if each.grad is not None:
+                each.grad.clamp_(-0.01, 0.01)
+
+
+@pytest.mark.slow
+@pytest.mark.ranks(2)
+@pytest.mark.parametrize("name", ["ddp", "fsdp1"])
+@mock.patch.dict(os.environ)
+def test_one_rank_that_fails_alone(name):
+    results = []
+    for callbacks in ([], [AutoBatch(keep_batch_size=True, exact=True)]):
+        trainer, module = distributed(name, *callbacks, max_epochs=1)[0], Halving()
+        with inject_oom(module.net[0], above=3 if callbacks and dist.get_rank() else 99) as fault, logged() as log:
+            trainer.fit(module, loader(8))
+        results.append(weights(trainer.strategy.model))
+    assert bool(fault.fired) == bool(dist.get_rank())
+    assert not any("the strategy" in line or "no copy" in line for line in log)
+    assert_within_rounding(*results)

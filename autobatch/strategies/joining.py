@@ -96,7 +96,9 @@ class Joiner:
             return None
         if rule.how == "same" and not all(_is_equal(output, first) for output in outputs[1:]):
             raise NotExact(f"{name_of(path, 'output')} differs between micro-batches in a way that was not seen")
-        if self.is_checked and not self._holds_for(outputs, rule):
+        # Unchecked, a guess is better only than a rule for another number than the one that is returned.
+        is_in_question = self.is_checked or not (rule.origins or rule.how == "same")
+        if is_in_question and not self._holds_for(outputs, rule):
             raise StaleAnalysis(f"{name_of(path, 'output')} is worked out from the rows in Python")
         if rule.how == "same":
             return first

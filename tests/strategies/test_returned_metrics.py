@@ -58,3 +58,16 @@ def test_a_metric_is_the_whole_batchs(name, is_mostly_right, most_rows):
     expected = function(batch)[1]
     assert (plain(metric) if type(metric) is SimpleNamespace else metric) == plain(expected)
     assert step.strategy == "accumulate" or name in MADE_IN_PYTHON
+
+
+def test_with_the_users_weights_a_count_over_the_rows_is_averaged():
+    @autobatch.train_step(model := mlp(), weight="rows")
+    def step(batch):
+        right = ((scores := model(batch[0])).argmax(1) == batch[1]).sum().item()
+        return F.cross_entropy(scores, batch[1]), {"right": right, "accuracy": right / len(scores)}
+
+    inputs = batch_of(32)[0]
+    targets = (model(inputs).argmax(1) + (torch.arange(32) % 8 != 5)) % 3
+    with inject_oom(model[0], above=8) as fault:
+        _, metrics = step((inputs, targets))
+    assert (bool(fault.fired), metrics) == (True, {"right": 4, "accuracy": 0.125})

@@ -1,11 +1,13 @@
-"""How rows differ in what is not a tensor: NumPy's arrays, numbers and strings."""
+"""How rows differ in what Python may count: NumPy's arrays, numbers, strings, and tensors of integers or flags."""
 
 from __future__ import annotations
 
 import sys
 from collections.abc import Iterator
+from itertools import islice
 from typing import Any
 
+import torch
 from torch import Tensor
 
 from autobatch.data.micro_batches import Batch
@@ -13,7 +15,7 @@ from autobatch.data.structure import Path, children, is_array, is_sequence, leav
 
 
 def differing_rows(batch: Batch) -> dict[Path, tuple[int, int] | None]:
-    """For each such value that the rows have: two rows in which it differs, or None if it is the same in all."""
+    """For each value that is no tensor: two rows in which it differs, or None if it is the same in all."""
     first, *others = batch.complete_rows()
     values = dict(_values_of(batch, first))
     found: dict[Path, tuple[int, int] | None] = dict.fromkeys(values)
@@ -24,6 +26,20 @@ def differing_rows(batch: Batch) -> dict[Path, tuple[int, int] | None]:
         for path in [path for path, rows in found.items() if not (rows or _are_equal(values[path], own.get(path)))]:
             found[path] = first, row
     return found
+
+
+def rows_with_other_integers(batch: Batch) -> Iterator[tuple[int, int]]:
+    """Two rows for each tensor of integers or flags in which rows differ. In floats, nearly any two do."""
+    if batch.layout is None:
+        return
+    first, *others = batch.complete_rows()
+    for path, axis in batch.layout.axes.items():
+        node = node_at(batch.inputs, path)
+        is_plain = type(node) is Tensor and node.layout == torch.strided and path not in batch.layout.ragged
+        if is_plain and node.numel() and not (node.is_floating_point() or node.shape[axis] % batch.rows):
+            by_row = node.movedim(axis, 0).reshape(batch.rows, -1)
+            differs = (by_row != by_row[first]).any(1).tolist()
+            yield from islice(((first, row) for row in others if differs[row]), 1)
 
 
 def _values_of(batch: Batch, row: int) -> Iterator[tuple[Path, Any]]:

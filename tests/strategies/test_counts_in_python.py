@@ -93,3 +93,27 @@ def test_a_scheduled_number_costs_one_more_analysis(most_rows):
             step(batch_with([], has_names=True), weight)
             assert step.strategy == "accumulate"
     assert analyse.call_count == 2
+
+
+DIVISORS = {
+    "the longest row, from a list": lambda batch: len(batch["lengths"]) * max(batch["lengths"]),
+    "the longest row, from a tensor": lambda batch: len(batch["inputs"]) * max(batch["sizes"].tolist()),
+    "the larger class": lambda batch: max(len(batch["inputs"][batch["sizes"] == size]) for size in (1, 5)),
+    "the sum of the lengths": lambda batch: sum(batch["lengths"]),
+}
+
+
+@pytest.mark.parametrize("name", DIVISORS)
+def test_a_divisor_that_grows_on_copies_of_a_row_need_not_add_up(name):
+    def function(model, batch):
+        return F.cross_entropy(model(batch["inputs"]), batch["targets"], reduction="sum") / DIVISORS[name](batch)
+
+    model, lengths = mlp(), [1] * 9 + [5] * 7 + [1] * 16
+    batch = batch_with([], has_names=False)
+    batch |= {"lengths": lengths} if "list" in name or "sum" in name else {"sizes": torch.tensor(lengths)}
+    function(plain := copy.deepcopy(model), batch).backward()
+    step = autobatch.train_step(model, exact=True)(lambda batch: function(model, batch))
+    with inject_oom(model[0], above=8) as fault:
+        step(batch)
+    assert (bool(fault.fired), step.strategy) == (True, "accumulate" if "sum" in name else "chunk")
+    assert_within_rounding(gradients(model), gradients(plain))

@@ -12,7 +12,7 @@ from torch import nn
 from torch.nn.utils.rnn import PackedSequence
 
 from autobatch.data import layouts
-from autobatch.data.differences import differing_rows
+from autobatch.data.differences import differing_rows, rows_with_other_integers
 from autobatch.data.micro_batches import Batch
 from autobatch.data.structure import Path, is_array, leaves
 from autobatch.state.saved import SavedState
@@ -139,7 +139,10 @@ def judge(
     with_gradients = large.loss is not None and (large.has_custom_backward or has_hooks)
     size, rules = max(batch.splitter.multiple_of, analysis.min_rows), (analysis.loss, analysis.output)
     # What Python or NumPy works out from the batch shows only in the tensors that come of it, for rows that differ.
-    differing = differing_rows(batch) if any(op.name == "lift_fresh" for op in large.trace.ops) else {}
+    divides_by_count = _may_divide_by_a_count(analysis)
+    makes_tensors = any(op.name == "lift_fresh" for op in large.trace.ops)
+    differing = differing_rows(batch) if makes_tensors or divides_by_count else {}
+    pairs = {*filter(None, differing.values()), *(rows_with_other_integers(batch) if divides_by_count else ())}
     analysis.unvaried = frozenset(path for path, rows in differing.items() if rows is None)
     is_strict = bool(doubts) and not is_users and works_on_models_outputs(large.trace, chunkable())
     analysis.tries_chunks_first = is_strict and bool(chunkable())
@@ -151,7 +154,7 @@ def judge(
         if not is_fake or doubts or with_gradients
         else []
     )
-    for one, other in sorted(set(filter(None, differing.values()))):
+    for one, other in sorted(pairs):
         compared += [batch.take([a] * size + [b] * size) for a, b in ((one, other), (other, one))]
     for rows in compared:
         problem = compare_with_parts(
@@ -162,6 +165,13 @@ def judge(
             break
     analysis.expected = None if doubts else analysis.expected
     return analysis
+
+
+def _may_divide_by_a_count(analysis: Analysis) -> bool:
+    """On copies of a row, `len(batch) * max(lengths)` grows just as `sum(lengths)` does, but it does not add up."""
+    denominators, expected = analysis.loss.denominators | analysis.output.all_denominators(), analysis.expected
+    sees_values = expected is not None and (expected.can_count_rows or not expected.is_blind_to_values)
+    return sees_values and any(each.is_from_python for each in denominators)
 
 
 def _read(runner: Runner, small: Run, large: Run, batch: Batch, sizes: Sizes) -> tuple[Analysis, OutputReader]:

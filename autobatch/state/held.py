@@ -2,9 +2,7 @@
 
 from __future__ import annotations
 
-import types
 from collections.abc import Iterable, Iterator
-from functools import partial
 from itertools import islice
 from typing import Any
 
@@ -14,14 +12,13 @@ from torch.nn.parameter import is_lazy
 from autobatch.memory.storages import bytes_of, is_leaf, storages_of
 from autobatch.state.containers import MOST_ITEMS, container_class, length_of, values_of
 from autobatch.state.inventory import Inventory, own_attributes_of
-from autobatch.state.objects import is_followed
+from autobatch.state.objects import CODE, COLLECTIONS, is_followed
 from autobatch.state.reachable import referents_of, vars_of
 from autobatch.state.variables import SavedVariables
 from autobatch.torch_internals import version_of
 
 _DEPTH, _CONTAINER_DEPTH, _MOST_OBJECTS = 8, 3, 20_000
 _SMALL_BYTES = 2**16
-_CODE = (types.FunctionType, types.MethodType, partial, type)
 
 
 class OptimizerObjects:
@@ -80,10 +77,12 @@ class HeldTensors:
             saved.restore(only_results=False)
 
     def _has_changed(self, thing: object, versions: _Versions) -> bool:
+        if versions.written():
+            return True
         before = {id(each): each for each in versions.tensors}
         now = {id(each): each for each in _tensors_among(_held_by(thing, self._most_items))}
         gone = {before[key].shape for key in before.keys() - now.keys()}
-        return bool(versions.written()) or any(now[key].shape in gone for key in now.keys() - before.keys())
+        return any(now[key].shape in gone for key in now.keys() - before.keys())
 
 
 class _Versions:
@@ -119,7 +118,7 @@ def _held_by(thing: Any, most_items: int, depth: int = _CONTAINER_DEPTH) -> Iter
         values = vars(thing).values() if isinstance(thing, type) else referents_of(thing)
     for value in values:
         yield value
-        if depth and _is_collection(value):
+        if depth and issubclass(type(value), COLLECTIONS):
             yield from _held_by(value, most_items, depth - 1)
 
 
@@ -128,12 +127,8 @@ def undecorated(thing: object) -> object:
     return vars_of(thing).get("__wrapped__", thing) if callable(thing) and not is_followed(thing) else thing
 
 
-def _is_collection(thing: object) -> bool:
-    return issubclass(type(thing), tuple) or bool(container_class(thing))
-
-
 def _is_object(thing: object) -> bool:
-    return is_followed(thing) and not (_is_collection(thing) or issubclass(type(thing), _CODE))
+    return is_followed(thing) and not issubclass(type(thing), COLLECTIONS + CODE)
 
 
 def _tensors_among(things: Iterable[Any]) -> list[Tensor]:

@@ -28,9 +28,9 @@ from autobatch.torch_internals import backward_hooks_of, forward_hooks_of, versi
 
 _DEPTH, _MOST_OBJECTS = 6, 20_000
 _MOST_ARRAY_BYTES = 64 * 2**20
-_COLLECTIONS = (dict, list, tuple, set, deque)
+COLLECTIONS = (dict, list, tuple, set, deque)
 _FUNCTIONS = (types.FunctionType, types.MethodType, partial)
-_CODE = (*_FUNCTIONS, type)
+CODE = (*_FUNCTIONS, type)
 # These are saved elsewhere, or go their own way whether the step fails or not.
 _LEFT_ALONE = (Tensor, nn.Module, Optimizer, LRScheduler, GradScaler, threading.Thread)
 # A LightningModule holds its Trainer, whose progress is not the step's to rewind.
@@ -48,8 +48,8 @@ class _Node:
 
     def below(self, thing: Any) -> _Node:
         """The node of something that this object holds."""
-        is_data = not isinstance(thing, _CODE)
-        is_near = isinstance(self.thing, (nn.Module, *_COLLECTIONS)) or isinstance(thing, _COLLECTIONS)
+        is_data = not isinstance(thing, CODE)
+        is_near = isinstance(self.thing, (nn.Module, *COLLECTIONS)) or isinstance(thing, COLLECTIONS)
         is_plain = type(thing) in CONTAINERS or type(thing) is tuple
         return _Node(
             thing,
@@ -126,7 +126,7 @@ class SavedObjects:
         changed = self._changed_and_above(rewritten := self.rewritten())
         beside = {held for holder, held in self._references if holder in changed}
         for key, saved in (self._saved | rewritten).items():
-            if key in changed or (key in beside and isinstance(self._nodes[key].thing, _COLLECTIONS)):
+            if key in changed or (key in beside and isinstance(self._nodes[key].thing, COLLECTIONS)):
                 saved.restore(only_results=False)
         self._arrays.restore()
 
@@ -136,7 +136,7 @@ class SavedObjects:
         for key, saved in (self._saved | rewritten).items():
             for name in [name for name, is_result in saved.changes() if is_result][:1]:
                 thing = self._nodes[key].thing
-                names[key] = name if isinstance(thing, _COLLECTIONS + _CODE) else f"{type(thing).__name__}.{name}"
+                names[key] = name if isinstance(thing, COLLECTIONS + CODE) else f"{type(thing).__name__}.{name}"
         return names
 
     def _changed_and_above(self, rewritten: dict[int, SavedVariables]) -> set[int]:
@@ -218,7 +218,7 @@ def is_followed(thing: Any) -> bool:
 
 @lru_cache(maxsize=1024)
 def _follows_instances_of(kind: type) -> bool:
-    if issubclass(kind, (*_COLLECTIONS, *_FUNCTIONS, *HOLDERS)):
+    if issubclass(kind, (*COLLECTIONS, *_FUNCTIONS, *HOLDERS)):
         return True
     is_from_loop = any(str(base.__module__).partition(".")[0] in _TRAINING_LOOPS for base in kind.__mro__)
     return not (is_from_loop or issubclass(kind, _LEFT_ALONE) or is_infrastructure(kind.__module__))

@@ -43,10 +43,9 @@ def accumulate(
 
     If `is_checked`, it raises `NotExact` rather than give anything but the whole batch's result.
     """
-    denominators = analysis.loss.denominators | analysis.output.all_denominators()
     observer = Observer(
         analysis.expected if is_checked else None,
-        denominators,
+        analysis.denominators(),
         analysis.output.all_origins() if is_checked else (),
         has_wrappers=bool(step.model.wrappers),
         may_loop=step.pad_value is not None,

@@ -73,6 +73,10 @@ class Analysis:
     # Values outside torch that were the same in all rows, and so showed nothing.
     unvaried: frozenset[Path] = frozenset()
 
+    def denominators(self) -> frozenset[Denominator]:
+        """Those of the loss and of every output."""
+        return self.loss.denominators | self.output.all_denominators()
+
 
 def is_users_word(step: Step, batch: Batch) -> bool:
     return step.has_weight or step.join is not None or batch.splitter.split is not None
@@ -138,8 +142,8 @@ def judge(
     has_hooks = any(gradient_hooks_of(each)[0] for each in state.parameters())
     with_gradients = large.loss is not None and (large.has_custom_backward or has_hooks)
     size, rules = max(batch.splitter.multiple_of, analysis.min_rows), (analysis.loss, analysis.output)
-    # What Python or NumPy works out from the batch shows only in the tensors that come of it, for rows that differ.
     divides_by_count = _may_divide_by_a_count(analysis)
+    # What Python or NumPy works out from the batch shows only in the tensors that come of it, for rows that differ.
     makes_tensors = any(op.name == "lift_fresh" for op in large.trace.ops)
     differing = differing_rows(batch) if makes_tensors or divides_by_count else {}
     pairs = {*filter(None, differing.values()), *(rows_with_other_integers(batch) if divides_by_count else ())}
@@ -169,9 +173,9 @@ def judge(
 
 def _may_divide_by_a_count(analysis: Analysis) -> bool:
     """On copies of a row, `len(batch) * max(lengths)` grows just as `sum(lengths)` does, but it does not add up."""
-    denominators, expected = analysis.loss.denominators | analysis.output.all_denominators(), analysis.expected
+    expected = analysis.expected
     sees_values = expected is not None and (expected.can_count_rows or not expected.is_blind_to_values)
-    return sees_values and any(each.is_from_python for each in denominators)
+    return sees_values and any(each.is_from_python for each in analysis.denominators())
 
 
 def _read(runner: Runner, small: Run, large: Run, batch: Batch, sizes: Sizes) -> tuple[Analysis, OutputReader]:
@@ -188,7 +192,7 @@ def _read(runner: Runner, small: Run, large: Run, batch: Batch, sizes: Sizes) ->
         if analysis.loss.how not in ("mean", "sum", "same"):
             analysis.loss = _likeliest_rule(runner, small, large, batch, sizes)
     analysis.output = reader.rule_for(small.described_output, large.described_output)
-    denominators = analysis.loss.denominators | analysis.output.all_denominators()
+    denominators = analysis.denominators()
     explained = {each.counted.key for each in denominators}
     for pair in flow.exports:  # Python may compare a count with anything, and a part's count is not the whole's
         value, is_explained = pair.inputs[0].value, pair.large.key in explained or id(pair) in reader.returned_exports

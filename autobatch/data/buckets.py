@@ -4,12 +4,14 @@ from __future__ import annotations
 
 import math
 import random
+import sys
 from bisect import bisect_left
 from collections.abc import Iterator, Mapping, Sequence
 from itertools import accumulate, pairwise
 
 from torch.utils.data import Sampler
 
+from autobatch.data.loaders import is_shard
 from autobatch.errors import InvalidArgumentError
 
 # Samples whose lengths are within this ratio are mixed freely, so that batches differ from epoch to epoch.
@@ -28,6 +30,7 @@ class BudgetSampler(Sampler[list[int]]):
         rows_by_length: Mapping[int, int],
         *,
         min_batch_size: int = 1,
+        multiple_of: int = 1,
         shuffle: bool = True,
         seed: int = 0,
         rank: int = 0,
@@ -35,7 +38,7 @@ class BudgetSampler(Sampler[list[int]]):
     ) -> None:
         self.rows_by_length = dict(sorted(rows_by_length.items()))
         self._shuffle, self._seed, self._rank, self._world_size = shuffle, seed, rank, world_size
-        self._epoch, self._is_epoch_given = 0, False
+        self._multiple_of, self._epoch, self._is_epoch_given = multiple_of, 0, False
         buckets: dict[int, list[int]] = {}
         for key in sorted(lengths, key=lengths.__getitem__, reverse=True):
             buckets.setdefault(bucket_of(lengths[key]), []).append(key)
@@ -52,8 +55,8 @@ class BudgetSampler(Sampler[list[int]]):
             return self.rows_by_length[above]
         below = measured[index - 1]
         share = (length - below) / (above - below)
-        rows = 1 / ((1 - share) / self.rows_by_length[below] + share / self.rows_by_length[above])
-        return max(int(rows), min(self.rows_by_length[below], self.rows_by_length[above]))
+        rows = int(1 / ((1 - share) / self.rows_by_length[below] + share / self.rows_by_length[above]))
+        return max(rows - rows % self._multiple_of, min(self.rows_by_length[below], self.rows_by_length[above]))
 
     def _fill(self, longest: Sequence[int]) -> list[int]:
         sizes, position = [], 0
@@ -66,16 +69,25 @@ class BudgetSampler(Sampler[list[int]]):
         self._epoch, self._is_epoch_given = epoch, True
 
     def __len__(self) -> int:
-        return len(self._sizes) // self._world_size
+        return len(self._sizes[self._share()])
 
     def __iter__(self) -> Iterator[list[int]]:
+        share = self._share()
         chance = random.Random(f"{self._seed}/{self._epoch}")
         self._epoch += not self._is_epoch_given
         keys = [key for each in self._buckets for key in (chance.sample(each, len(each)) if self._shuffle else each)]
         batches = [keys[start:stop] for start, stop in pairwise(accumulate(self._sizes, initial=0))]
         if self._shuffle:
             chance.shuffle(batches)
-        yield from batches[self._rank :: self._world_size]
+        yield from batches[share]
+
+    def _share(self) -> slice:
+        """This rank's, unless the caller is Accelerate's wrapper, which takes the rank's share of what it is given."""
+        caller = sys._getframe(2)
+        # Reading a frame's variables keeps their values alive, so those of the user's loop are not read.
+        if caller.f_globals.get("__name__") == "accelerate.data_loader" and is_shard(caller.f_locals.get("self")):
+            return slice(None)
+        return slice(self._rank, None, self._world_size)
 
 
 def bucket_of(length: int) -> int:

@@ -45,6 +45,11 @@ def is_prepared(loader: object) -> bool:
     return "base_dataloader" in getattr(loader, "__dict__", {})
 
 
+def is_shard(batch_sampler: object) -> bool:
+    """Whether it is the wrapper with which Accelerate deals another sampler's batches out to the ranks."""
+    return type(batch_sampler).__name__ == "BatchSamplerShard"
+
+
 def _batching(loader: DataLoader[Any], batch_size: int) -> dict[str, Any]:
     batch_sampler = loader.batch_sampler
     if batch_sampler is None:

@@ -17,7 +17,7 @@ from torch.utils import data
 
 from autobatch.data.batches import UnsplittableBatchError, layout_of
 from autobatch.data.costliest import Scan, scan, spread
-from autobatch.data.loaders import is_prepared
+from autobatch.data.loaders import is_prepared, is_shard
 from autobatch.data.structure import leaves, map_leaves
 from autobatch.errors import InvalidArgumentError
 
@@ -229,7 +229,7 @@ def keys_of(loader: data.DataLoader[Any]) -> tuple[Sequence[Any], int]:
     """The keys that the loader may ask its data set for, and how many it asks for in an epoch."""
     batch_sampler: Any = loader.batch_sampler
     sharers = getattr(batch_sampler, "num_processes", 1)  # Accelerate deals whole batches out to the ranks
-    if type(batch_sampler).__name__ == "BatchSamplerShard":
+    if is_shard(batch_sampler):
         batch_sampler = batch_sampler.batch_sampler
     is_plain = isinstance(batch_sampler, data.BatchSampler) and (
         loader.batch_size is not None or type(batch_sampler) is data.BatchSampler

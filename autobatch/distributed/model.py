@@ -89,6 +89,17 @@ class WrappedModel:
         is_distributed = torch.distributed.is_available() and torch.distributed.is_initialized()
         return (torch.distributed.get_world_size() if is_distributed else 1) // self.ranks_sharing_a_batch
 
+    def data_parallel_rank(self) -> int:
+        """Which of those batches this rank takes."""
+        if (count := self.data_parallel_size()) == 1 or self.ranks_sharing_a_batch == 1:
+            return torch.distributed.get_rank() if count > 1 else 0
+        wrappers = [each for each in self.wrappers if not isinstance(each, TensorParallel)]
+        rank, covered = 0, 1
+        for group in dict.fromkeys(group for each in wrappers for group in each.process_groups()):
+            if covered < count:
+                rank, covered = rank + covered * group.rank(), covered * group.size()
+        return rank
+
     def check_parallelism(self) -> None:
         """Refuse a model that leaves some ranks out, since all ranks must attempt every batch together."""
         spanned = max((wrapper.ranks_spanned() for wrapper in self.wrappers), default=1) * self.ranks_sharing_a_batch

@@ -1,16 +1,19 @@
 import gc
+import os
+from unittest import mock
 
 import pytest
 import torch
 import torch.distributed as dist
 from hypothesis import given
 from hypothesis import strategies as st
-from torch.utils.data import DataLoader
+from torch.utils.data import DataLoader, WeightedRandomSampler
 
 import autobatch
 from autobatch.data.buckets import BudgetSampler
 from tests.checks import assert_identical, state_of
 from tests.distributed.test_guard import everyones
+from tests.distributed.wrapping import TENSOR_PARALLEL, build
 from tests.rigs import card, referee
 from tests.texts import padded, paragraphs, token_model, tokenizer, tokens
 from tests.workloads import MiB, language_model
@@ -100,6 +103,89 @@ def test_ranks_with_different_memory_share_the_batches():
     epochs = everyones(list(sampler))
     assert len(epochs[0]) == len(epochs[1]) > 2
     assert sorted(key for epoch in epochs for batch in epoch for key in batch) == list(range(301))
+
+
+def numbered_rows(count=60):
+    return [torch.full((4 + index % 9, 10), float(index)) for index in range(count)]
+
+
+def collated(rows):
+    return torch.nn.utils.rnn.pad_sequence(rows, batch_first=True)
+
+
+def sampler_for(model, rows=None, sampler=None, **options):
+    loader = DataLoader(rows or numbered_rows(), sampler=sampler, collate_fn=collated)
+    return autobatch.budget_sampler(
+        model, loader, **{"step": lambda batch: model(batch).square().mean(), "max_batch_size": 7, **options}
+    )
+
+
+def assert_shared_out(epochs):
+    assert len(set(map(len, epochs))) == 1
+    assert sorted(key for epoch in epochs for batch in epoch for key in batch) == list(range(60))
+
+
+@pytest.mark.ranks(2)
+def test_tensor_parallel_ranks_get_the_same_batches():
+    first, second = everyones(list(sampler_for(build(TENSOR_PARALLEL)[0])))
+    assert first == second
+    assert_shared_out([first])
+
+
+@pytest.mark.slow
+@pytest.mark.ranks(4)
+def test_pairs_of_tensor_parallel_ranks_share_the_batches_out():
+    epochs = everyones(list(sampler_for(build(TENSOR_PARALLEL)[0])))
+    assert epochs[0::2] == epochs[1::2]
+    assert_shared_out(epochs[0::2])
+
+
+@pytest.mark.ranks(2)
+def test_ranks_that_search_alone_take_the_smallest_answers():
+    sampler = sampler_for(torch.nn.Linear(10, 1), local=True, max_batch_size=7 + 4 * dist.get_rank())
+    assert set(sampler.rows_by_length.values()) == {7}
+    assert_shared_out(everyones(list(sampler)))
+
+
+@pytest.mark.ranks(2)
+@pytest.mark.parametrize("difference", ["samples", "lengths", "seed"])
+def test_ranks_that_would_make_different_batches_are_refused_on_all(difference):
+    rank = dist.get_rank()
+    options = {
+        "samples": {"sampler": range(rank, 60, 2)},
+        "lengths": {"rows": numbered_rows(120)[rank::2]},
+        "seed": {"seed": rank},
+    }
+    with pytest.raises(autobatch.InvalidArgumentError, match=f"differ(ent| in) {difference}"):
+        sampler_for(torch.nn.Linear(10, 1), **options[difference])
+
+
+@pytest.mark.ranks(2)
+def test_a_loader_that_accelerate_prepares_is_not_shared_out_twice():
+    accelerate = pytest.importorskip("accelerate")
+    sampler = sampler_for(torch.nn.Linear(10, 1))
+    sampler.set_epoch(0)
+    with mock.patch.dict(os.environ):
+        accelerate.state.AcceleratorState._reset_state(reset_partial_state=True)
+        loader = accelerate.Accelerator(cpu=True).prepare(
+            DataLoader(numbered_rows(), batch_sampler=sampler, collate_fn=collated)
+        )
+        epoch = [batch[:, 0, 0].int().tolist() for batch in loader]
+    assert (epoch, len(loader)) == (list(sampler), len(sampler))
+    assert_shared_out(everyones(epoch))
+
+
+def test_sizes_between_the_measured_lengths_are_multiples_too():
+    sampler = BudgetSampler({key: 10 + key % 20 for key in range(400)}, {10: 32, 29: 8}, multiple_of=8, shuffle=False)
+    assert set(map(len, list(sampler)[:-1])) == {8, 16, 24}
+
+
+@pytest.mark.parametrize(
+    ("sampler", "is_warned"), [(WeightedRandomSampler(range(1, 61), 60), True), ([1, 2, 2], True), ([1, 2, 3], False)]
+)
+def test_losing_the_proportions_of_the_loaders_sampler_is_warned_of(sampler, is_warned, caplog):
+    sampler_for(torch.nn.Linear(10, 1), sampler=sampler)
+    assert ("more often than others" in caplog.text) == is_warned
 
 
 def test_it_leaves_no_trace_and_refuses_what_it_cannot_batch():

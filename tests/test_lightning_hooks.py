@@ -93,6 +93,25 @@ def test_the_update_and_the_logs_are_the_whole_batchs(kind, accumulated, has_sca
     torch.testing.assert_close(results[1][1], results[0][1], rtol=share, atol=share)
 
 
+class Skipping(Plain):
+    def training_step(self, batch, batch_idx):
+        loss = F.cross_entropy(self.net(batch[0]), batch[1], reduction="sum")
+        return None if batch_idx % 2 == self.skipped else loss
+
+
+@pytest.mark.parametrize("skipped", [0, 1])
+def test_a_split_step_that_skips_some_batches(skipped):
+    results = []
+    for callbacks in ([], [AutoBatch(keep_batch_size=True, exact=True)]):
+        module = Skipping()
+        module.skipped = skipped
+        with inject_oom(module.net[0], above=4) if callbacks else nullcontext() as fault:
+            trainer_with(*callbacks, max_epochs=1).fit(module, loader(12))
+        results.append(weights(module))
+    assert fault.fired
+    assert_within_rounding(*results)
+
+
 class Halving(Plain):
     def backward(self, loss):
         (loss / 2).backward()

@@ -16,6 +16,7 @@ from torch.nn import functional
 
 from autobatch.data import joining
 from autobatch.data.structure import Path, children, is_array, name_of, rebuild
+from autobatch.strategies.analysis.records import Ref
 from autobatch.strategies.analysis.values import Denominator, Reading
 from autobatch.strategies.errors import NotExact, StaleAnalysis
 
@@ -26,6 +27,7 @@ class Rule:
 
     how: Literal["cat", "items", "sum", "mean", "max", "min", "same", "none", "fields", "guess"]
     axis: int = 0
+    kind: str | None = None  # of the output that was seen, as `kind_of` names it
     denominators: frozenset[Denominator] = frozenset()
     has_constant: bool = False
     only_value: object = None  # if the rule was seen to hold for no other
@@ -82,6 +84,9 @@ class Joiner:
 
     def _join(self, outputs: Sequence[Any], rule: Rule, path: Path) -> Any:
         first = outputs[0]
+        # A step may return what it works out anyway only now and then, and then no operator shows the difference.
+        if rule.how not in ("cat", "none") and rule.kind and (others := set(map(kind_of, outputs)) - {rule.kind}):
+            raise StaleAnalysis(f"{name_of(path, 'output')} is {min(others)}, and was {rule.kind}")
         if rule.how == "fields":
             each = [children(output) or {} for output in outputs]
             if any(entries.keys() != rule.fields.keys() for entries in each):
@@ -118,7 +123,7 @@ class Joiner:
         is_tensor = isinstance(outputs[0], Tensor)
         if not is_tensor and type(outputs[0]).__name__ != "ndarray":
             raise NotExact(f"{name_of(path, 'output')} is a {type(outputs[0]).__name__}, which holds more than rows")
-        if len({output.ndim for output in outputs}) > 1:
+        if len({output.ndim for output in outputs}) > 1 or outputs[0].ndim <= axis:
             raise NotExact(f"{name_of(path, 'output')} loses its row axis in a micro-batch")
         longest = [max(lengths) for lengths in zip(*(output.shape for output in outputs), strict=True)]
         padded = []
@@ -135,6 +140,12 @@ class Joiner:
         return functional.pad(
             output, [amount for each in reversed(missing) for amount in (0, each)], value=self.pad_value
         )
+
+
+def kind_of(output: Any) -> str:
+    if isinstance(output, Tensor | Ref) or (is_array(output) and output.ndim):
+        return f"an array of {len(output.shape)} dimensions"
+    return "None" if output is None else "a plain value" if children(output) is None else "a container"
 
 
 def whole_divisor(denominator: Denominator, count: float) -> float:

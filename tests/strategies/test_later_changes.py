@@ -1,6 +1,7 @@
 """Steps that come to do something else after they were analysed, with the same lines of code."""
 
 import copy
+import itertools
 
 import pytest
 import torch
@@ -79,3 +80,29 @@ def test_the_step_is_analysed_again(loss):
     assert (bool(fault.fired), step.stats.split_steps) == (True, 2)
     assert_within_rounding(gradients(model), gradients(plain))
     assert (model[0].rate, schedule) == (plain[0].rate, plain_schedule)
+
+
+EXTRAS = {
+    "none": lambda scores, loss: None,
+    "zero": lambda scores, loss: 0.0,
+    "empty": lambda scores, loss: {},
+    "loss": lambda scores, loss: loss,
+    "rows": lambda scores, loss: scores,
+}
+
+
+@pytest.mark.parametrize("weight", [None, "rows"])
+@pytest.mark.parametrize(("first", "later"), list(itertools.permutations(EXTRAS, 2)))
+def test_an_output_that_is_returned_only_now_and_then(first, later, weight):
+    model, x = Block(), torch.randn(12, 4)
+
+    def function(x, extra):
+        loss = (scores := model(x)).square().mean()
+        return loss, EXTRAS[extra](scores, loss)
+
+    step = autobatch.train_step(model, weight=weight)(function)
+    with inject_oom(model[0], above=3) as fault:
+        outputs = [step(x, extra) for extra in (first, later)]
+    assert fault.fired
+    for output, extra in zip(outputs, (first, later), strict=True):
+        torch.testing.assert_close(output, function(x, extra))

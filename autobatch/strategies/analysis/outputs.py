@@ -12,7 +12,7 @@ from autobatch.data.structure import Path, children, is_array, is_sequence, leav
 from autobatch.strategies.analysis.dataflow import Dataflow
 from autobatch.strategies.analysis.records import Op, Ref
 from autobatch.strategies.analysis.values import Kind, Reading, Reason, Value
-from autobatch.strategies.joining import Rule
+from autobatch.strategies.joining import Rule, kind_of
 
 _RULES: dict[Kind, Any] = {Kind.SHARED: "same", Kind.SUM: "sum", Kind.MAX: "max", Kind.MIN: "min"}
 
@@ -30,6 +30,9 @@ class OutputReader:
         self.made_outside: Reason | None = None  # for the first list or array that Python or NumPy has made
 
     def rule_for(self, small: Any, large: Any, path: Path = ()) -> Rule:
+        return replace(self._rule_for(small, large, path), kind=kind_of(large))
+
+    def _rule_for(self, small: Any, large: Any, path: Path) -> Rule:
         sizes = self._flow.sizes
         if isinstance(large, Ref) and isinstance(small, Ref):
             value = self._flow.values.get(large.id) if self._misalignment else self._flow.value_of(small, large)

@@ -3,10 +3,12 @@
 from __future__ import annotations
 
 import inspect
+from collections.abc import Mapping
 from typing import Any, TypeVar
 
 from torch.utils.data import BatchSampler, DataLoader, IterableDataset
 
+from autobatch.data.structure import Path
 from autobatch.errors import InvalidArgumentError
 from autobatch.settings import Keywords
 
@@ -38,6 +40,28 @@ def resize_loader(loader: Loader, batch_size: int) -> Loader:
     if getattr(resized.batch_sampler, "batch_size", None) != batch_size:
         raise _cannot_rebuild(loader, batch_size, "its constructor does not use the batch size that it is given")
     return resized
+
+
+class Proportions:
+    """The batch sizes that the user gave loaders from each of which a step gets a batch, by their place in it.
+
+    A batch size stands for that of the loader which had `reference`, or else for the smallest.
+    """
+
+    def __init__(self, sizes: Mapping[Path, int], reference: int | None = None) -> None:
+        self._sizes = sizes
+        self.reference = reference if reference in sizes.values() else min(sizes.values(), default=None)
+
+    def rows_of(self, path: Path, batch_size: int) -> int:
+        """What one loader gives at this batch size."""
+        return max(round(batch_size * self._ratio(path)), 1)
+
+    def size_for(self, path: Path, rows: int) -> int:
+        """The batch size at which one loader gives this many."""
+        return max(int(rows / self._ratio(path)), 1)
+
+    def _ratio(self, path: Path) -> float:
+        return self._sizes[path] / self.reference if self.reference and path in self._sizes else 1
 
 
 def is_prepared(loader: object) -> bool:

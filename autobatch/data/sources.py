@@ -17,8 +17,8 @@ from torch.utils import data
 
 from autobatch.data.batches import UnsplittableBatchError, layout_of
 from autobatch.data.costliest import Scan, scan, spread
-from autobatch.data.loaders import is_prepared, is_shard
-from autobatch.data.structure import leaves, map_leaves
+from autobatch.data.loaders import Proportions, is_prepared, is_shard
+from autobatch.data.structure import leaves, map_leaves, map_with_paths
 from autobatch.errors import InvalidArgumentError
 
 logger = logging.getLogger("autobatch")
@@ -58,11 +58,12 @@ class LoaderGroup:
     """Loaders, in any nesting of lists and dictionaries, from each of which a step gets a batch."""
 
     loaders: Any
+    proportions: Proportions
 
 
 def source_of(loader: Any, options: ScanOptions) -> Source:
     if isinstance(loader, LoaderGroup):
-        return _Joint(loader.loaders, options)
+        return _Joint(loader, options)
     if is_prepared(loader):
         loader = loader.base_dataloader
     is_loader = isinstance(loader, data.DataLoader)
@@ -208,16 +209,17 @@ class _Batched(Source):
 class _Joint(Source):
     """A batch from each loader of a `LoaderGroup`."""
 
-    def __init__(self, loaders: Any, options: ScanOptions) -> None:
-        self._sources = map_leaves(lambda loader: source_of(loader, options), loaders)
+    def __init__(self, group: LoaderGroup, options: ScanOptions) -> None:
+        self._sources = map_leaves(lambda loader: source_of(loader, options), group.loaders)
+        self._proportions = group.proportions
         sources = [source for _, source in leaves(self._sources)]
-        self.count = min(source.count for source in sources)
+        self.count = min(self._proportions.size_for(path, each.count) for path, each in leaves(self._sources))
         self.is_count_known = any(source.is_count_known for source in sources)
         self.prefetched_batches = max(source.prefetched_batches for source in sources)
         self.scan = min((source.scan for source in sources), key=lambda scan: (scan.is_complete, not scan.is_ragged))
 
     def draw(self, batch_size: int) -> Any:
-        return map_leaves(lambda source: source.draw(batch_size), self._sources)
+        return map_with_paths(lambda path, each: each.draw(self._proportions.rows_of(path, batch_size)), self._sources)
 
 
 def check_lengths_cover(lengths: Sequence[int], dataset: object) -> None:

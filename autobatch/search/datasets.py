@@ -6,7 +6,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import Any
 
-from torch.utils.data import DataLoader, Dataset
+from torch.utils.data import DataLoader, Dataset, Sampler
 
 from autobatch.data.sources import LoaderGroup
 from autobatch.data.structure import leaves
@@ -21,7 +21,9 @@ def datasets_as_found(loader: Any) -> Iterator[None]:
 
     If an object was replaced it may have been closed, so then everything stays as it is.
     """
-    saved = [SavedVariables(_held_by(each)) for each in loaders_in(loader) if each.num_workers]
+    saved = [
+        SavedVariables(held_by([each.dataset, each.collate_fn])) for each in loaders_in(loader) if each.num_workers
+    ]
     try:
         yield
     finally:
@@ -35,11 +37,10 @@ def loaders_in(loader: Any) -> list[DataLoader[Any]]:
     return [each for each in loaders if isinstance(each, DataLoader)]
 
 
-def _held_by(loader: DataLoader[Any]) -> list[object]:
+def held_by(starts: list[object]) -> list[object]:
     """A data set may wrap others, as `Subset` does, so the search for objects begins anew at each."""
     found: dict[int, object] = {}
-    starts: list[object] = [loader.dataset, loader.collate_fn]
     while near := {id(each): each for each in objects_near(starts, is_shallow=True) if id(each) not in found}:
         found |= near
         starts = [each for each in near.values() if isinstance(each, Dataset)]
-    return list(filter(is_followed, found.values()))
+    return [each for each in found.values() if is_followed(each) or isinstance(each, Dataset | Sampler)]

@@ -8,6 +8,7 @@ from contextlib import ExitStack
 from typing import Any
 
 from autobatch.errors import InvalidArgumentError
+from autobatch.integrations.lightning.loaders import drop_loaders
 from autobatch.patching import patched
 
 logger = logging.getLogger("autobatch")
@@ -35,9 +36,7 @@ def set_up_with_valid_counts(
     text = "At the new batch size there are too few batches for %s=%s, so it is %d for this run."
     logger.warning(text, name, getattr(trainer, name), value)
     patches.enter_context(patched(trainer, name, value))
-    if loop._data_fetcher is not None:
-        loop._data_fetcher.teardown()
-    loop._combined_loader = loop._data_fetcher = None
+    drop_loaders(loop)
     set_up_with_valid_counts(set_up, trainer, stage, growth, patches)
 
 

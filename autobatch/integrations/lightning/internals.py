@@ -17,6 +17,7 @@ _NAMES = (
     "lightning_module._current_fx_name",
     "lightning_module._call_batch_hook",
     "fit_loop.epoch_loop.val_loop._data_source.dataloader",
+    *(f"fit_loop._data_source.{name}" for name in ("instance", "name", "is_module")),
     "lightning_module._on_before_batch_transfer",
     *(f"fit_loop.epoch_loop.{name}" for name in ("_batches_that_stepped", "_build_kwargs")),
     *(f"fit_loop.epoch_loop.automatic_optimization._make_{name}" for name in ("closure", "zero_grad_fn")),

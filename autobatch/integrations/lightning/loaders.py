@@ -2,43 +2,54 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from functools import partial
 from typing import Any
 
-from autobatch.data.loaders import resize_loader
-from autobatch.data.structure import leaves
+from autobatch.data.loaders import Proportions, resize_loader
+from autobatch.data.structure import Path, leaves, map_with_paths
 from autobatch.integrations.lightning.internals import lightning_module_named
 
 
-def resized(trainer: Any, loaders: Any, batch_size: int) -> Any:
+def resized(trainer: Any, loaders: Any, batch_size: int, proportions: Proportions) -> Any:
     combined_type = lightning_module_named(trainer, "utilities").CombinedLoader
     if isinstance(loaders, combined_type):
-        return combined_type(resized(trainer, loaders.iterables, batch_size), loaders._mode)
-    if isinstance(loaders, Mapping):
-        return {name: resized(trainer, loader, batch_size) for name, loader in loaders.items()}
-    if type(loaders) in (list, tuple):
-        return type(loaders)(resized(trainer, loader, batch_size) for loader in loaders)
-    # One that was built from the updated attribute needs no rebuilding, and may not allow it.
-    holders = (loaders, getattr(loaders, "batch_sampler", None), getattr(loaders, "dataset", None))
-    current = next((size for holder in holders if (size := getattr(holder, "batch_size", None)) is not None), None)
-    return loaders if current == batch_size else resize_loader(loaders, batch_size)
+        return combined_type(resized(trainer, loaders.iterables, batch_size, proportions), loaders._mode)
+
+    def resize(path: Path, loader: Any) -> Any:
+        if isinstance(loader, combined_type):
+            return resized(trainer, loader, proportions.rows_of(path, batch_size), Proportions({}))
+        # One that was built from the updated attribute needs no rebuilding, and may not allow it.
+        rows = proportions.rows_of(path, batch_size)
+        return loader if _stated_size(loader) == rows else resize_loader(loader, rows)
+
+    return map_with_paths(resize, loaders)
 
 
-def size_of(loaders: Any) -> int | None:
-    """The batch size of the first loader that states one."""
-    return next(
-        (size for loader in _each(loaders) if isinstance(size := getattr(loader, "batch_size", None), int)), None
-    )
+def proportions_of(loaders: Any, reference: int | None) -> Proportions:
+    sizes = {path: _stated_size(each) for path, each in leaves(getattr(loaders, "iterables", loaders))}
+    return Proportions({path: size for path, size in sizes.items() if isinstance(size, int)}, reference)
+
+
+def _stated_size(loader: Any) -> Any:
+    holders = (loader, getattr(loader, "batch_sampler", None), getattr(loader, "dataset", None))
+    return next((size for holder in holders if (size := getattr(holder, "batch_size", None)) is not None), None)
 
 
 def drops_samples(loaders: Any) -> bool:
-    return any(getattr(getattr(loader, "batch_sampler", None), "drop_last", False) for loader in _each(loaders))
+    return any(getattr(getattr(loader, "batch_sampler", None), "drop_last", False) for loader in loaders_among(loaders))
 
 
-def _each(loaders: Any) -> list[Any]:
+def loaders_among(loaders: Any) -> list[Any]:
     return [loader for _, loader in leaves(getattr(loaders, "iterables", loaders))]
+
+
+def drop_loaders(loop: Any) -> None:
+    """Have the loop ask for its loaders again."""
+    if loop._data_fetcher is not None:
+        loop._data_fetcher.teardown()
+    loop._combined_loader = loop._data_fetcher = None
 
 
 def attribute_of(trainer: Any, name: str) -> Any:

@@ -12,9 +12,7 @@ from typing import Any
 from autobatch.guard.loop import Guard
 from autobatch.guard.policy import MicroBatchPolicy
 from autobatch.integrations.lightning.internals import STEP_HOOKS, check_private_names, is_overridden
-from autobatch.integrations.lightning.loaders import (
-    attributes_set,
-)
+from autobatch.integrations.lightning.loaders import attributes_set
 from autobatch.integrations.lightning.options import Options
 from autobatch.integrations.lightning.sizing import Sizer
 from autobatch.integrations.lightning.steps import EvaluationStep, TrainingStep, TransferStep
@@ -45,7 +43,7 @@ class Run:
         trainer, module = self._trainer, self._trainer.lightning_module
         evaluated = "validate" if self._stage == "fit" else self._stage
         if any(is_overridden(each, "on_after_batch_transfer") for each in (module, trainer.datamodule)):
-            wrap(self.patches, module, "_call_batch_hook", self._transfer)
+            wrap(self.patches, trainer.strategy, "batch_to_device", self._to_device)
         if self._takes_batches(evaluated):
             wrap(self.patches, trainer.strategy, STEP_HOOKS[evaluated], functools.partial(self._evaluate, evaluated))
         if self._stage != "fit" or not self._takes_batches("fit"):
@@ -53,6 +51,11 @@ class Run:
         if module.automatic_optimization:
             wrap(self.patches, trainer.fit_loop.epoch_loop.automatic_optimization, "_make_closure", self._make_closure)
             wrap(self.patches, trainer.strategy, "optimizer_step", self._update)
+            if any(is_overridden(each, "on_before_zero_grad") for each in (module, *trainer.callbacks)):
+                logger.warning(
+                    "AutoBatch calls on_before_zero_grad before training_step, where Lightning calls it after. If the "
+                    "step uses what that hook changes, such as a teacher's weights, it gets them one batch sooner."
+                )
         else:
             logger.warning(
                 "With manual optimization, AutoBatch finds the batch size and guards validation, but does not guard "
@@ -115,6 +118,12 @@ class Run:
         )
         with attributes_set(self._trainer, self._options.sizing.batch_arg_name, size):
             return self._evaluation.run(*args)
+
+    def _to_device(self, move: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+        """The module is patched only meanwhile, or a copy of it, as for an average, would take the Trainer along."""
+        with ExitStack() as patches:
+            wrap(patches, self._trainer.lightning_module, "_call_batch_hook", self._transfer)
+            return move(*args, **kwargs)
 
     def _transfer(self, call: Callable[..., Any], hook: str, batch: Any, *args: Any) -> Any:
         if hook != "on_after_batch_transfer" or not self._sizer.has_size:

@@ -4,25 +4,33 @@ from __future__ import annotations
 
 import logging
 from collections.abc import Callable
-from contextlib import ExitStack
+from contextlib import AbstractContextManager, ExitStack, nullcontext
+from functools import partial
 from typing import Any
 
+from autobatch.data.loaders import Proportions
+from autobatch.distributed.model import WrappedModel
 from autobatch.integrations.lightning.counts import accumulation_for, set_up_with_valid_counts
 from autobatch.integrations.lightning.internals import lightning_module_named
 from autobatch.integrations.lightning.loaders import (
     attribute_of,
     attributes_set,
+    drop_loaders,
     drops_samples,
+    loaders_among,
+    proportions_of,
     resized,
     set_attributes,
-    size_of,
 )
 from autobatch.integrations.lightning.options import Options
 from autobatch.integrations.lightning.trials import search_stage
 from autobatch.patching import patched, wrap
 from autobatch.report import Report
+from autobatch.state.inventory import Inventory
+from autobatch.state.objects import SavedObjects
 from autobatch.state.reachable import objects_near
 from autobatch.state.rng import RandomGenerators, Restore
+from autobatch.state.saved import SavedState
 
 logger = logging.getLogger("autobatch")
 
@@ -36,7 +44,10 @@ class Sizer:
         self.batch_size: int | None = None
         self.has_size, self._drops_samples = options.sizing.keep_batch_size, False
         self._own_size: int | None = None  # of the loader as the user made it
+        self._proportions: Proportions | None = None
         self._random_states: list[Restore] = []
+        self._before_optimizers: SavedState | None = None
+        self._was_read_early = False  # by a `setup` hook, which runs before the size is known
         wrap(patches, trainer.strategy, "setup", self._set_up_strategy)
         wrap(patches, trainer.strategy, "setup_optimizers", self._set_up_optimizers)
         wrap(patches, trainer._checkpoint_connector, "_restore_modules_and_callbacks", self._restore)
@@ -46,7 +57,9 @@ class Sizer:
             wrap(patches, self._loop.epoch_loop.val_loop._data_source, "dataloader", self._with_own_size)
 
     def _set_up_strategy(self, set_up: Callable[[Any], None], trainer: Any) -> None:
+        self._was_read_early = self._proportions is not None
         if not self.has_size and (known := self._options.known_batch_size(self._stage)) is not None:
+            self._start_over()
             self._use(known)
         set_up(trainer)
         if not trainer.strategy.restore_checkpoint_after_setup:
@@ -64,16 +77,48 @@ class Sizer:
             lightning_module_named(trainer, "loggers.utilities")._log_hyperparams(trainer)
 
     def _set_up_optimizers(self, set_up: Callable[[Any], None], trainer: Any) -> None:
-        self._save_random_state([])
-        set_up(trainer)
+        if not self.has_size:  # `configure_optimizers` will run again, and may scale or cache what the module holds
+            inventory = Inventory(WrappedModel(trainer.strategy.model), [])
+            self._before_optimizers = SavedState(inventory, objects=SavedObjects(inventory))
+            self._patches.callback(self._forget_module)
+            self._save_random_state([])
+        with self._own_calls_resized():
+            set_up(trainer)
+
+    def _forget_module(self) -> None:
+        if self._before_optimizers is not None:
+            self._before_optimizers.close()
+        self._before_optimizers = None
+
+    def _own_calls_resized(self) -> AbstractContextManager[None]:
+        """A schedule's length is often worked out from `len(self.train_dataloader())`."""
+        source = self._loop._data_source
+        if self.batch_size is None or not source.is_module():
+            return nullcontext()
+        request = getattr(source.instance, source.name)
+        return patched(
+            source.instance, source.name, lambda *args, **kwargs: self._loaders(partial(request, *args, **kwargs))
+        )
 
     def _loaders(self, request: Callable[[], Any]) -> Any:
         loaders = self._with_own_size(request) if self.batch_size is None else request()
-        self._own_size = self._own_size or self._options.own_attribute or size_of(loaders)
+        if self._proportions is None:
+            self._proportions = self._proportions_of(loaders, request)
         if not self.has_size:
             self._save_random_state(objects_near([loaders]))
             self._drops_samples = drops_samples(loaders)
-        return loaders if self.batch_size is None else resized(self._trainer, loaders, self.batch_size)
+        if self.batch_size is None:
+            return loaders
+        return resized(self._trainer, loaders, self.batch_size, self._proportions)
+
+    def _proportions_of(self, loaders: Any, request: Callable[[], Any]) -> Proportions:
+        """Training takes a batch from each loader at once, and the ratio of their sizes is part of the method."""
+        own = self._options.own_attribute
+        if own and self.batch_size and self._stage == "fit" and len(loaders_among(loaders)) > 1:
+            loaders = self._with_own_size(request)
+        proportions = proportions_of(loaders, own or attribute_of(self._trainer, self._options.sizing.batch_arg_name))
+        self._own_size = own or proportions.reference
+        return proportions if self._stage == "fit" else Proportions({})
 
     def _with_own_size(self, request: Callable[[], Any]) -> Any:
         """For loaders that are not to be resized, the attribute is as the user set it."""
@@ -99,6 +144,7 @@ class Sizer:
         if batch_size is None and self._stage == "fit" and trainer.ckpt_path is not None:
             self._say("The checkpoint holds no batch size, so the loader's is kept, and with it the schedule.")
             self.has_size = True
+            self._forget_module()
             return False
         if batch_size is None:
             self._save_random_state([])
@@ -106,13 +152,9 @@ class Sizer:
             if self._stage != "fit" and self._drops_samples:
                 self._say("The loader has drop_last=True, so its size is kept: another would leave out other samples.")
             else:
-                report = search_stage(trainer, self._stage, self._options)
+                report = search_stage(trainer, self._stage, self._options, self._proportions or Proportions({}))
             batch_size = report.batch_size if report else None
-        if loop._data_fetcher is not None:
-            loop._data_fetcher.teardown()
-        loop._combined_loader = loop._data_fetcher = None
-        while self._random_states:  # back to the earliest, as in a run that was given the size by hand
-            self._random_states.pop()()
+        self._start_over()
         self.has_size = True
         if batch_size is not None:
             self._use(batch_size, report)
@@ -120,6 +162,15 @@ class Sizer:
             trainer.strategy.setup_optimizers(trainer)
             trainer.strategy.setup_precision_plugin()
         return True
+
+    def _start_over(self) -> None:
+        """Undo what was set up with the old size, so that the run equals one that was given the new one by hand."""
+        drop_loaders(self._loop)
+        if self._before_optimizers is not None:
+            self._before_optimizers.restore()
+        self._forget_module()
+        while self._random_states:  # back to the earliest
+            self._random_states.pop()()
 
     def _use(self, batch_size: int, report: Report | None = None) -> None:
         self.batch_size, self.has_size = batch_size, True
@@ -131,6 +182,12 @@ class Sizer:
         if self._stage != "fit":
             self._say(f"The batch size for {self._stage} is {batch_size}.")
             return
+        if self._was_read_early and batch_size != self._own_size:
+            self._say(
+                f"A setup hook read the training data's length, as estimated_stepping_batches does, at the old batch "
+                f"size of {self._own_size}. A schedule that is made from it does not suit {batch_size}: read it in "
+                "configure_optimizers instead."
+            )
         ranks, steps = self._data_parallel_size(), trainer.accumulate_grad_batches
         if (effective := options.search.effective_batch_size) is not None:
             self._patches.enter_context(

@@ -5,9 +5,10 @@ from __future__ import annotations
 import inspect
 from collections import OrderedDict
 from collections.abc import Iterator
-from contextlib import ExitStack, contextmanager
+from contextlib import ExitStack, closing, contextmanager
 from typing import Any
 
+from autobatch.data.loaders import Proportions
 from autobatch.data.micro_batches import Batch
 from autobatch.data.sources import LoaderGroup
 from autobatch.distributed.model import WrappedModel
@@ -15,6 +16,7 @@ from autobatch.guard.policy import MicroBatchPolicy
 from autobatch.integrations.lightning.internals import STEP_HOOKS, call_strategy_hook, lightning_module_named
 from autobatch.integrations.lightning.loaders import attributes_set
 from autobatch.integrations.lightning.options import Options
+from autobatch.integrations.lightning.saved_data import SavedData
 from autobatch.integrations.lightning.steps import TrainingStep
 from autobatch.patching import patched
 from autobatch.report import Report
@@ -28,12 +30,18 @@ class _TrainerStep(UndecoratedStep):
     """All that the Trainer does with one batch, from moving it to the update."""
 
     def __init__(
-        self, trainer: Any, stage: str, training: TrainingStep | None, loader_index: int | None, size_name: str
+        self,
+        trainer: Any,
+        stage: str,
+        training: TrainingStep | None,
+        loader_index: int | None,
+        size_name: str,
+        data: SavedData,
     ) -> None:
         model = WrappedModel(trainer.strategy.model)
         super().__init__(model, self._step, optimizers=list(trainer.optimizers), is_training=stage == "fit")
         self._trainer, self._stage, self._training, self._loader_index = trainer, stage, training, loader_index
-        self._size_name, self.is_in_users_loop = size_name, False
+        self._size_name, self._data, self.is_in_users_loop = size_name, data, False
         self._call_hook = call_strategy_hook(trainer)
         self._call_module_hook = lightning_module_named(trainer, "trainer.call")._call_lightning_module_hook
 
@@ -50,8 +58,9 @@ class _TrainerStep(UndecoratedStep):
         """A step may rely on what the module's earlier hooks set up."""
         super().begin_trial()
         prefix = _PREFIXES[self._stage]
-        for hook in ["on_fit_start"] * self.is_training + [f"on_{prefix}_start", f"on_{prefix}_epoch_start"]:
-            self._call_module_hook(self._trainer, hook)
+        with self._data.changed_by_hooks():
+            for hook in ["on_fit_start"] * self.is_training + [f"on_{prefix}_start", f"on_{prefix}_epoch_start"]:
+                self._call_module_hook(self._trainer, hook)
 
     def _step(self, batch: Any) -> None:
         trainer, module, index = self._trainer, self._trainer.lightning_module, self._loader_index or 0
@@ -78,7 +87,7 @@ class _TrainerStep(UndecoratedStep):
         self._call_module_hook(trainer, "optimizer_step", 0, 0, trainer.strategy._lightning_optimizers[0], closure)
 
 
-def search_stage(trainer: Any, stage: str, options: Options) -> Report | None:
+def search_stage(trainer: Any, stage: str, options: Options, proportions: Proportions) -> Report | None:
     """Search with the loaders that the stage's loop has set up. None if it has none."""
     combined = getattr(trainer, f"{stage}_loop")._combined_loader
     if combined is None:
@@ -86,7 +95,8 @@ def search_stage(trainer: Any, stage: str, options: Options) -> Report | None:
     loaders = list(combined.flattened)
     searches: list[tuple[int | None, Any]]
     if stage == "fit":  # training takes a batch from each at once
-        searches = [(None, loaders[0] if combined.iterables is loaders[0] else LoaderGroup(combined.iterables))]
+        is_alone = combined.iterables is loaders[0]
+        searches = [(None, loaders[0] if is_alone else LoaderGroup(combined.iterables, proportions))]
     else:
         searches = [(index if len(loaders) > 1 else None, loader) for index, loader in enumerate(loaders)]
     is_guarded = stage == "fit" and trainer.lightning_module.automatic_optimization
@@ -96,11 +106,10 @@ def search_stage(trainer: Any, stage: str, options: Options) -> Report | None:
         changes["accumulation_steps"] = trainer.accumulate_grad_batches
     settings = options.search.model_copy(update=changes)
     lengths = options.lengths if stage == "fit" else None
-    with _unobserved(trainer):
+    name = options.sizing.batch_arg_name
+    with _unobserved(trainer), closing(SavedData(loaders, trainer.datamodule)) as data:
         reports = [
-            search(
-                _TrainerStep(trainer, stage, training, index, options.sizing.batch_arg_name), loader, settings, lengths
-            )
+            search(_TrainerStep(trainer, stage, training, index, name, data), loader, settings, lengths)
             for index, loader in searches
         ]
     # A loader that fits whole sets no bound on the others. With several ranks, all must choose alike.

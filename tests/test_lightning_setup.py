@@ -65,6 +65,15 @@ class ScalesAHyperparameter(Plain):
         return super().configure_optimizers()
 
 
+class KeepsItsOptimizer(Plain):
+    def __init__(self, rows):
+        super().__init__(rows)
+        self.optimizer = torch.optim.SGD(self.parameters(), 0.1)
+
+    def configure_optimizers(self):
+        return [self.optimizer], [torch.optim.lr_scheduler.LinearLR(self.optimizer, 0.2)]
+
+
 class RegistersHooks(Plain):
     def configure_optimizers(self):
         self.net[0].register_forward_hook(lambda *arguments: arguments[-1] / 2)
@@ -116,6 +125,7 @@ class MovesACurriculumOn(Plain):
         ScalesItsRate,
         ScalesItOnce,
         ScalesAHyperparameter,
+        KeepsItsOptimizer,
         RegistersHooks,
         CachesItsSteps,
         CountsItsLoader,

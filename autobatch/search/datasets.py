@@ -22,7 +22,7 @@ def datasets_as_found(loader: Any) -> Iterator[None]:
     If an object was replaced it may have been closed, so then everything stays as it is.
     """
     saved = [
-        SavedVariables(held_by([each.dataset, each.collate_fn])) for each in loaders_in(loader) if each.num_workers
+        SavedVariables(_held_by([each.dataset, each.collate_fn])) for each in loaders_in(loader) if each.num_workers
     ]
     try:
         yield
@@ -32,12 +32,18 @@ def datasets_as_found(loader: Any) -> Iterator[None]:
                 each.restore(only_results=False)
 
 
+def saved_data(starts: list[object], others: list[object]) -> SavedVariables:
+    """Data sets or samplers with what they hold, and `others` without, however long their lists are."""
+    things = [*others, *_held_by(starts)]
+    return SavedVariables(things, long_ids=set(map(id, things)))
+
+
 def loaders_in(loader: Any) -> list[DataLoader[Any]]:
     loaders = [each for _, each in leaves(loader.loaders)] if isinstance(loader, LoaderGroup) else [loader]
     return [each for each in loaders if isinstance(each, DataLoader)]
 
 
-def held_by(starts: list[object]) -> list[object]:
+def _held_by(starts: list[object]) -> list[object]:
     """A data set may wrap others, as `Subset` does, so the search for objects begins anew at each."""
     found: dict[int, object] = {}
     while near := {id(each): each for each in objects_near(starts, is_shallow=True) if id(each) not in found}:

@@ -6,6 +6,7 @@ import operator
 import types
 from collections import deque
 from collections.abc import Collection, Iterable, Iterator, Sequence
+from contextlib import ExitStack, contextmanager
 from itertools import islice
 from typing import Any
 
@@ -117,8 +118,19 @@ class SavedVariables:
 
     def restore(self, *, only_results: bool) -> None:
         """Whole numbers and flags may count the attempts themselves, so `only_results` leaves them."""
+        self._undo(list(self._changes()), only_results=only_results)
+
+    @contextmanager
+    def undone_at_close_of(self, stack: ExitStack) -> Iterator[None]:
+        """Have `stack` undo what has changed by the end of the block, and leave what changes after it."""
+        try:
+            yield
+        finally:
+            stack.callback(self._undo, list(self._changes()), only_results=False)
+
+    def _undo(self, changes: list[tuple[Any, Any, Any, Any]], *, only_results: bool) -> None:
         reordered = set()
-        for holder, key, old, new in list(self._changes()):
+        for holder, key, old, new in changes:
             if not self._is_result(holder, old, new):
                 self.side_effect = self.side_effect or self._name_of(holder, key)
                 if only_results:

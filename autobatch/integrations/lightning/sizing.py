@@ -31,6 +31,7 @@ from autobatch.state.objects import SavedObjects
 from autobatch.state.reachable import objects_near
 from autobatch.state.rng import RandomGenerators, Restore
 from autobatch.state.saved import SavedState
+from autobatch.state.variables import SavedVariables
 
 logger = logging.getLogger("autobatch")
 
@@ -79,7 +80,8 @@ class Sizer:
     def _set_up_optimizers(self, set_up: Callable[[Any], None], trainer: Any) -> None:
         if not self.has_size:  # `configure_optimizers` will run again, and may scale or cache what the module holds
             inventory = Inventory(WrappedModel(trainer.strategy.model), [])
-            self._before_optimizers = SavedState(inventory, objects=SavedObjects(inventory))
+            rates = SavedVariables([], schedules=inventory.schedules())
+            self._before_optimizers = SavedState(inventory, variables=rates, objects=SavedObjects(inventory))
             self._patches.callback(self._forget_module)
             self._save_random_state([])
         with self._own_calls_resized():

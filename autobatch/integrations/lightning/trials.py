@@ -5,7 +5,7 @@ from __future__ import annotations
 import inspect
 from collections import OrderedDict
 from collections.abc import Iterator
-from contextlib import ExitStack, closing, contextmanager
+from contextlib import ExitStack, contextmanager
 from typing import Any
 
 from autobatch.data.loaders import Proportions
@@ -16,13 +16,15 @@ from autobatch.guard.policy import MicroBatchPolicy
 from autobatch.integrations.lightning.internals import STEP_HOOKS, call_strategy_hook, lightning_module_named
 from autobatch.integrations.lightning.loaders import attributes_set
 from autobatch.integrations.lightning.options import Options
-from autobatch.integrations.lightning.saved_data import SavedData
 from autobatch.integrations.lightning.steps import TrainingStep
 from autobatch.patching import patched
 from autobatch.report import Report
+from autobatch.search.datasets import saved_data
 from autobatch.search.stages import search
+from autobatch.state.variables import SavedVariables
 from autobatch.step.undecorated import UndecoratedStep
 
+_PARTS_OF_A_LOADER = ("dataset", "collate_fn", "sampler", "batch_sampler")
 _PREFIXES = {"fit": "train", "validate": "validation", "test": "test", "predict": "predict"}
 
 
@@ -36,12 +38,12 @@ class _TrainerStep(UndecoratedStep):
         training: TrainingStep | None,
         loader_index: int | None,
         size_name: str,
-        data: SavedData,
+        undo: ExitStack,
     ) -> None:
         model = WrappedModel(trainer.strategy.model)
         super().__init__(model, self._step, optimizers=list(trainer.optimizers), is_training=stage == "fit")
         self._trainer, self._stage, self._training, self._loader_index = trainer, stage, training, loader_index
-        self._size_name, self._data, self.is_in_users_loop = size_name, data, False
+        self._size_name, self._undo, self.is_in_users_loop = size_name, undo, False
         self._call_hook = call_strategy_hook(trainer)
         self._call_module_hook = lightning_module_named(trainer, "trainer.call")._call_lightning_module_hook
 
@@ -58,9 +60,17 @@ class _TrainerStep(UndecoratedStep):
         """A step may rely on what the module's earlier hooks set up."""
         super().begin_trial()
         prefix = _PREFIXES[self._stage]
-        with self._data.changed_by_hooks():
+        self._undo.close()
+        with self._saved_data().undone_at_close_of(self._undo):
             for hook in ["on_fit_start"] * self.is_training + [f"on_{prefix}_start", f"on_{prefix}_epoch_start"]:
                 self._call_module_hook(self._trainer, hook)
+
+    def _saved_data(self) -> SavedVariables:
+        """The search does not put the data back, but the hooks may change it, as by moving a curriculum on."""
+        loaders = getattr(self._trainer, f"{self._stage}_loop")._combined_loader.flattened
+        parts = [getattr(each, name, None) for each in loaders for name in _PARTS_OF_A_LOADER]
+        attributes = getattr(self._trainer.datamodule, "__dict__", {})
+        return saved_data([*parts, *(each for each in attributes.values() if each is not self._trainer)], [attributes])
 
     def _step(self, batch: Any) -> None:
         trainer, module, index = self._trainer, self._trainer.lightning_module, self._loader_index or 0
@@ -107,9 +117,9 @@ def search_stage(trainer: Any, stage: str, options: Options, proportions: Propor
     settings = options.search.model_copy(update=changes)
     lengths = options.lengths if stage == "fit" else None
     name = options.sizing.batch_arg_name
-    with _unobserved(trainer), closing(SavedData(loaders, trainer.datamodule)) as data:
+    with _unobserved(trainer), ExitStack() as undo:
         reports = [
-            search(_TrainerStep(trainer, stage, training, index, name, data), loader, settings, lengths)
+            search(_TrainerStep(trainer, stage, training, index, name, undo), loader, settings, lengths)
             for index, loader in searches
         ]
     # A loader that fits whole sets no bound on the others. With several ranks, all must choose alike.

@@ -15,7 +15,7 @@ from autobatch.data.costliest import checked_lengths
 from autobatch.errors import InvalidArgumentError
 from autobatch.guard.policy import MicroBatchPolicy, Stats
 from autobatch.integrations.transformers.guards import Guards
-from autobatch.integrations.transformers.sizes import Stored, search_with
+from autobatch.integrations.transformers.sizes import Stored, length_of, resized_loader, search_with, set_up_undone
 from autobatch.integrations.transformers.support import check_supported
 from autobatch.patching import patched, wrap
 from autobatch.report import Report
@@ -116,8 +116,7 @@ class Attachment:
         if checkpoint := kwargs.get("resume_from_checkpoint"):
             self._resume(checkpoint)
         elif self._search is not None and self._sizes is None:
-            with suppress(_Searched), patched(self._trainer.callback_handler, "on_train_begin", self._find_size):
-                loop(batch_size, **kwargs)
+            self._search_in(functools.partial(loop, batch_size, **kwargs))
         self._guards.forget()
         try:
             return loop(self.batch_size, **kwargs)
@@ -128,6 +127,18 @@ class Attachment:
         finally:
             self._is_updating = False
             self._guards.forget()
+
+    def _search_in(self, loop: Callable[[], Any]) -> None:
+        trainer, old_size = self._trainer, self.batch_size
+        with (
+            suppress(_Searched),
+            set_up_undone(trainer),
+            patched(trainer.callback_handler, "on_train_begin", self._find_size),
+        ):
+            loop()
+        if self.batch_size != old_size:
+            old_length = length_of(trainer.callback_handler.train_dataloader)
+            wrap(self._patches, trainer, "get_train_dataloader", functools.partial(resized_loader, trainer, old_length))
 
     def _find_size(self, *_: object) -> NoReturn:
         """Only inside its loop has the trainer wrapped the model, turned checkpointing on and made the optimizer."""

@@ -3,6 +3,8 @@
 from __future__ import annotations
 
 import json
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
 from typing import Any, Literal
 
@@ -13,11 +15,13 @@ from autobatch.data.micro_batches import Batch
 from autobatch.distributed.model import WrappedModel
 from autobatch.errors import InvalidArgumentError
 from autobatch.integrations.transformers.steps import state_of
-from autobatch.patching import patched
+from autobatch.patching import patched, wrap
 from autobatch.report import Report
+from autobatch.search.datasets import saved_data
 from autobatch.search.stages import search
 from autobatch.settings import SearchSettings, read_stored
 from autobatch.state.optimizers import as_optimizers
+from autobatch.state.rng import RandomGenerators
 from autobatch.step.undecorated import UndecoratedStep
 
 _FILE_NAME = "autobatch.json"
@@ -75,19 +79,56 @@ class _Update(UndecoratedStep):
         model.zero_grad()
 
 
+@contextmanager
+def set_up_undone(trainer: Any) -> Iterator[None]:
+    """The loader and the schedule are made again for the size found, so making them must leave nothing behind."""
+
+    def undone(make: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+        undo.callback(RandomGenerators([]).save())
+        groups = getattr(trainer.optimizer, "param_groups", [])
+        with saved_data([trainer.train_dataset], [*state_of(trainer), *groups]).undone_at_close_of(undo):
+            return make(*args, **kwargs)
+
+    trainer._set_signature_columns_if_needed()  # first, so that they stay: FSDP's wrapper will hide the signature
+    with ExitStack() as patches, ExitStack() as undo:
+        for name in ("get_train_dataloader", "create_scheduler"):
+            wrap(patches, trainer, name, undone)
+        yield
+
+
+def resized_loader(trainer: Any, old_length: int | None, make: Callable[[], Any]) -> Any:
+    """With the new accumulation steps and the old batches, each update would get another number of samples."""
+    sizes = _sizes_of(loader := make())
+    if not (trainer._train_batch_size in sizes if sizes else length_of(loader) != old_length):
+        raise _own_batches(trainer)
+    return loader
+
+
+def length_of(loader: Any) -> int | None:
+    with suppress(TypeError):  # a stream has none
+        return len(loader)
+    return None
+
+
+def _sizes_of(loader: Any) -> list[int]:
+    plain = loader.base_dataloader if is_prepared(loader) else loader
+    holders = (plain, getattr(plain.batch_sampler, "batch_sampler", plain.batch_sampler))
+    return [size for each in holders if (size := getattr(each, "batch_size", None))]
+
+
+def _own_batches(trainer: Any) -> InvalidArgumentError:
+    return InvalidArgumentError(
+        f"{type(trainer).__name__} forms its batches in a way of its own, so their size cannot be traded for "
+        "accumulation steps. Leave out find_batch_size=True: its steps are guarded all the same."
+    )
+
+
 def search_with(trainer: Any, settings: SearchSettings, lengths: list[int] | None) -> Report:
     """To be called once the trainer has wrapped its model and made its optimizer."""
     loader, args = trainer.callback_handler.train_dataloader, trainer.args
-    plain = loader.base_dataloader if is_prepared(loader) else loader
-    sizes = [
-        getattr(each, "batch_size", None)
-        for each in (plain, getattr(plain.batch_sampler, "batch_sampler", plain.batch_sampler))
-    ]
-    if (any(sizes) and trainer._train_batch_size not in sizes) or hasattr(args, "steps_per_generation"):
-        raise InvalidArgumentError(
-            f"{type(trainer).__name__} forms its batches in a way of its own, so their size cannot be traded for "
-            "accumulation steps. Leave out find_batch_size=True: its steps are guarded all the same."
-        )
+    sizes = _sizes_of(loader)
+    if (sizes and trainer._train_batch_size not in sizes) or hasattr(args, "steps_per_generation"):
+        raise _own_batches(trainer)
     step = _Update(trainer)
     if settings.effective_batch_size is None:
         effective = trainer._train_batch_size * args.gradient_accumulation_steps * step.model.data_parallel_size()

@@ -9,7 +9,8 @@ from autobatch.errors import InvalidArgumentError, UnsupportedError
 
 _NAMES = (
     "_prepare_inputs _inner_training_loop _train_batch_size _save_checkpoint _get_output_dir model_wrapped "
-    "get_batch_samples training_step prediction_step evaluation_loop callback_handler.on_train_begin"
+    "get_batch_samples training_step prediction_step evaluation_loop callback_handler.on_train_begin "
+    "get_train_dataloader create_scheduler _set_signature_columns_if_needed"
 )
 
 

@@ -164,6 +164,42 @@ def test_the_same_with_a_data_module():
     assert lessons.rounds == 1
 
 
+class Shards(pl.LightningDataModule):
+    """Takes the next one for each epoch."""
+
+    def __init__(self, rows):
+        super().__init__()
+        self.batch_size, self.shards = rows, [range(24), range(24, 48)]
+
+    def train_dataloader(self):
+        shard = Subset(data(), self.shards.pop(0))
+        return [DataLoader(shard, self.batch_size), DataLoader(shard, self.batch_size, shuffle=True)]
+
+
+class TwoLoaders(Plain):
+    def training_step(self, batch):
+        return super().training_step(batch[0]) + super().training_step(batch[1])
+
+
+@pytest.mark.parametrize("options", [{}, {"batch_size": 12}])
+def test_no_shard_is_skipped(options):
+    reloading = functools.partial(trainer_with, reload_dataloaders_every_n_epochs=1)
+    (by_hand := reloading()).fit(TwoLoaders(None), Shards(12))
+    (trainer := reloading(AutoBatch(**options))).fit(TwoLoaders(None), Shards(2))
+    assert_identical(outcome(trainer), outcome(by_hand))
+
+
+@pytest.mark.parametrize("growth", [0, 2])
+def test_a_size_that_the_user_changes_between_epochs_is_warned_of(growth):
+    class Growing(Plain):
+        def on_train_epoch_end(self):
+            self.rows += growth
+
+    with logged() as log:
+        (trainer := trainer_with(AutoBatch(), reload_dataloaders_every_n_epochs=1)).fit(Growing(2))
+    assert (any("keeps it at 12" in line for line in log), trainer.global_step) == (bool(growth), 8)
+
+
 class CountsInSetup(Plain):
     def setup(self, stage):
         self.steps = self.trainer.estimated_stepping_batches

@@ -181,3 +181,13 @@ class Stubborn(DataLoader):
 def test_what_cannot_be_resized_says_why_and_what_to_do(build, why):
     with pytest.raises(autobatch.InvalidArgumentError, match=why):
         autobatch.resize_loader(build(), 7)
+
+
+class ClassesInARow(torch.utils.data.SequentialSampler):
+    batch_size = 8
+
+
+@pytest.mark.parametrize(("old", "new", "is_warned"), [(8, 12, True), (8, 8, False), (4, 12, False)])
+def test_a_sampler_that_was_made_for_the_old_size_is_warned_of(old, new, is_warned, caplog):
+    autobatch.resize_loader(DataLoader(range(48), old, sampler=ClassesInARow(range(48))), new)
+    assert ("ClassesInARow still has batch_size=8" in caplog.text) == is_warned

@@ -27,9 +27,9 @@ def resized(trainer: Any, loaders: Any, batch_size: int, proportions: Proportion
     return map_with_paths(resize, loaders)
 
 
-def proportions_of(loaders: Any, reference: int | None) -> Proportions:
+def stated_sizes(loaders: Any) -> dict[Path, int]:
     sizes = {path: _stated_size(each) for path, each in leaves(getattr(loaders, "iterables", loaders))}
-    return Proportions({path: size for path, size in sizes.items() if isinstance(size, int)}, reference)
+    return {path: size for path, size in sizes.items() if isinstance(size, int)}
 
 
 def _stated_size(loader: Any) -> Any:

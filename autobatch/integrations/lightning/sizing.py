@@ -3,14 +3,14 @@
 from __future__ import annotations
 
 import logging
-from collections.abc import Callable
-from contextlib import AbstractContextManager, ExitStack, nullcontext
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, contextmanager
 from functools import partial
 from typing import Any
 
 from autobatch.data.loaders import Proportions
-from autobatch.distributed.model import WrappedModel
 from autobatch.integrations.lightning.counts import accumulation_for, set_up_with_valid_counts
+from autobatch.integrations.lightning.first_setup import FirstSetup
 from autobatch.integrations.lightning.internals import lightning_module_named
 from autobatch.integrations.lightning.loaders import (
     attribute_of,
@@ -18,20 +18,15 @@ from autobatch.integrations.lightning.loaders import (
     drop_loaders,
     drops_samples,
     loaders_among,
-    proportions_of,
     resized,
     set_attributes,
+    stated_sizes,
 )
 from autobatch.integrations.lightning.options import Options
 from autobatch.integrations.lightning.trials import search_stage
 from autobatch.patching import patched, wrap
 from autobatch.report import Report
-from autobatch.state.inventory import Inventory
-from autobatch.state.objects import SavedObjects
 from autobatch.state.reachable import objects_near
-from autobatch.state.rng import RandomGenerators, Restore
-from autobatch.state.saved import SavedState
-from autobatch.state.variables import SavedVariables
 
 logger = logging.getLogger("autobatch")
 
@@ -46,8 +41,9 @@ class Sizer:
         self.has_size, self._drops_samples = options.sizing.keep_batch_size, False
         self._own_size: int | None = None  # of the loader as the user made it
         self._proportions: Proportions | None = None
-        self._random_states: list[Restore] = []
-        self._before_optimizers: SavedState | None = None
+        self._requested: object = None  # the sizes that the user's loaders had when they were last resized
+        self._first = FirstSetup(trainer)
+        patches.callback(self._first.forget)
         self._was_read_early = False  # by a `setup` hook, which runs before the size is known
         wrap(patches, trainer.strategy, "setup", self._set_up_strategy)
         wrap(patches, trainer.strategy, "setup_optimizers", self._set_up_optimizers)
@@ -78,47 +74,56 @@ class Sizer:
             lightning_module_named(trainer, "loggers.utilities")._log_hyperparams(trainer)
 
     def _set_up_optimizers(self, set_up: Callable[[Any], None], trainer: Any) -> None:
-        if not self.has_size:  # `configure_optimizers` will run again, and may scale or cache what the module holds
-            inventory = Inventory(WrappedModel(trainer.strategy.model), [])
-            rates = SavedVariables([], schedules=inventory.schedules())
-            self._before_optimizers = SavedState(inventory, variables=rates, objects=SavedObjects(inventory))
-            self._patches.callback(self._forget_module)
-            self._save_random_state([])
+        if not self.has_size:
+            self._first.save()
         with self._own_calls_resized():
             set_up(trainer)
 
-    def _forget_module(self) -> None:
-        if self._before_optimizers is not None:
-            self._before_optimizers.close()
-        self._before_optimizers = None
-
-    def _own_calls_resized(self) -> AbstractContextManager[None]:
+    @contextmanager
+    def _own_calls_resized(self) -> Iterator[None]:
         """A schedule's length is often worked out from `len(self.train_dataloader())`."""
         source = self._loop._data_source
-        if self.batch_size is None or not source.is_module():
-            return nullcontext()
-        request = getattr(source.instance, source.name)
-        return patched(
-            source.instance, source.name, lambda *args, **kwargs: self._loaders(partial(request, *args, **kwargs))
-        )
+        with ExitStack() as patches:
+            if self.batch_size is not None and source.is_module():
+                own_call = partial(self._own_call, getattr(source.instance, source.name))
+                # A plain function, which a copy of the module shares rather than take the Trainer along.
+                patches.enter_context(patched(source.instance, source.name, lambda *a, **k: own_call(*a, **k)))
+                patches.enter_context(patched(source, "dataloader", source.dataloader.__wrapped__))  # it calls that one
+            yield
+
+    def _own_call(self, request: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+        return request(*args, **kwargs) if args or kwargs else self._loaders(request)
 
     def _loaders(self, request: Callable[[], Any]) -> Any:
         loaders = self._with_own_size(request) if self.batch_size is None else request()
         if self._proportions is None:
             self._proportions = self._proportions_of(loaders, request)
         if not self.has_size:
-            self._save_random_state(objects_near([loaders]))
+            self._first.save_generators(objects_near([loaders]))
             self._drops_samples = drops_samples(loaders)
         if self.batch_size is None:
             return loaders
+        self._warn_of_new_sizes(stated_sizes(loaders))
         return resized(self._trainer, loaders, self.batch_size, self._proportions)
+
+    def _warn_of_new_sizes(self, requested: object) -> None:
+        if self._requested not in (None, requested):
+            self._say(
+                f"The loader was made again with another batch size, but AutoBatch keeps it at {self.batch_size}. "
+                "For sizes of your own, pass keep_batch_size=True."
+            )
+        self._requested = requested
 
     def _proportions_of(self, loaders: Any, request: Callable[[], Any]) -> Proportions:
         """Training takes a batch from each loader at once, and the ratio of their sizes is part of the method."""
         own = self._options.own_attribute
         if own and self.batch_size and self._stage == "fit" and len(loaders_among(loaders)) > 1:
+            (extra := FirstSetup(self._trainer)).save()
             loaders = self._with_own_size(request)
-        proportions = proportions_of(loaders, own or attribute_of(self._trainer, self._options.sizing.batch_arg_name))
+            extra.undo()
+        proportions = Proportions(
+            stated_sizes(loaders), own or attribute_of(self._trainer, self._options.sizing.batch_arg_name)
+        )
         self._own_size = own or proportions.reference
         return proportions if self._stage == "fit" else Proportions({})
 
@@ -134,9 +139,6 @@ class Sizer:
             growth = self.batch_size / (self._own_size or self.batch_size)
             set_up_with_valid_counts(set_up, self._trainer, self._stage, growth, self._patches)
 
-    def _save_random_state(self, things: list[object]) -> None:
-        self._random_states.append(RandomGenerators([self._trainer.strategy.root_device], things).save())
-
     def _find_size(self) -> bool:
         """Find the size if need be, then set up again all that was made from the old one."""
         if self.has_size:
@@ -146,10 +148,10 @@ class Sizer:
         if batch_size is None and self._stage == "fit" and trainer.ckpt_path is not None:
             self._say("The checkpoint holds no batch size, so the loader's is kept, and with it the schedule.")
             self.has_size = True
-            self._forget_module()
+            self._first.forget()
             return False
         if batch_size is None:
-            self._save_random_state([])
+            self._first.save()
             loop.setup_data()
             if self._stage != "fit" and self._drops_samples:
                 self._say("The loader has drop_last=True, so its size is kept: another would leave out other samples.")
@@ -168,11 +170,7 @@ class Sizer:
     def _start_over(self) -> None:
         """Undo what was set up with the old size, so that the run equals one that was given the new one by hand."""
         drop_loaders(self._loop)
-        if self._before_optimizers is not None:
-            self._before_optimizers.restore()
-        self._forget_module()
-        while self._random_states:  # back to the earliest
-            self._random_states.pop()()
+        self._first.undo()
 
     def _use(self, batch_size: int, report: Report | None = None) -> None:
         self.batch_size, self.has_size = batch_size, True

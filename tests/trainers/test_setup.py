@@ -100,3 +100,21 @@ def test_a_loader_that_keeps_its_size_is_refused_before_any_update(kind):
     assert_identical(weights(trainer.model), before)
     handle.detach()
     assert trainer.train().global_step == 4
+
+
+class InTrials(transformers.Trainer):
+    rows = None
+
+    def _hp_search_setup(self, trial):
+        if self.rows:
+            self._train_batch_size = self.args.per_device_train_batch_size = self.rows
+
+
+def test_a_later_run_starts_from_the_users_own_sizes():
+    trainer = causal(InTrials, per_device_train_batch_size=4, gradient_accumulation_steps=4, **OPTIONS)
+    handle = attach(trainer, find_batch_size=True)
+    assert (trainer.train().global_step, handle.batch_size) == (4, 16)
+    trainer.rows = 2
+    assert (trainer.train().global_step, handle.batch_size) == (8, 8)
+    trainer.args.gradient_accumulation_steps = 2
+    assert (trainer.train().global_step, handle.batch_size) == (16, 4)

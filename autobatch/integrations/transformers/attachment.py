@@ -82,11 +82,13 @@ class Attachment:
     def __init__(self, trainer: Any, guards: Guards, search: SearchSettings | None, lengths: list[int] | None) -> None:
         self._trainer, self._guards, self._search, self._lengths = trainer, guards, search, lengths
         self._sizes: tuple[int, int] | None = None  # the batch size and accumulation steps, if they were changed
+        self._arguments: dict[str, int] = {}  # the same, as the trainer's arguments hold them
         self._is_updating = False
-        self._patches = ExitStack()
+        self._patches, self._size_patches = ExitStack(), ExitStack()
         for owner, name, wrapper in (
             (trainer, "training_step", guards.training_step),
             (trainer, "prediction_step", guards.prediction_step),
+            (trainer, "train", self._from_own_sizes),
             (trainer, "_inner_training_loop", self._train),
             (trainer, "evaluation_loop", self._evaluate),
             (trainer, "log", self._log),
@@ -109,13 +111,26 @@ class Attachment:
 
     def detach(self) -> None:
         """Put the trainer back as it was, with its own batch size and accumulation steps."""
+        self._put_sizes_back()
         self._patches.close()
-        self._sizes = None
+
+    def _put_sizes_back(self) -> None:
+        """Those that the user has set since stay."""
+        args = self._trainer.args
+        own = {name: getattr(args, name) for name, value in self._arguments.items() if getattr(args, name) != value}
+        self._size_patches.close()
+        vars(args).update(own)
+        self._sizes, self._arguments = None, {}
+
+    def _from_own_sizes(self, train: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+        """A later run, such as a trial of a hyperparameter search, may set one size and count on the other."""
+        self._put_sizes_back()
+        return train(*args, **kwargs)
 
     def _train(self, loop: Callable[..., Any], batch_size: int | None = None, **kwargs: Any) -> Any:
         if checkpoint := kwargs.get("resume_from_checkpoint"):
             self._resume(checkpoint)
-        elif self._search is not None and self._sizes is None:
+        elif self._search is not None:
             self._search_in(functools.partial(loop, batch_size, **kwargs))
         self._guards.forget()
         try:
@@ -138,7 +153,12 @@ class Attachment:
             loop()
         if self.batch_size != old_size:
             old_length = length_of(trainer.callback_handler.train_dataloader)
-            wrap(self._patches, trainer, "get_train_dataloader", functools.partial(resized_loader, trainer, old_length))
+            wrap(
+                self._size_patches,
+                trainer,
+                "get_train_dataloader",
+                functools.partial(resized_loader, trainer, old_length),
+            )
 
     def _find_size(self, *_: object) -> NoReturn:
         """Only inside its loop has the trainer wrapped the model, turned checkpointing on and made the optimizer."""
@@ -153,12 +173,13 @@ class Attachment:
         text = "Batch size %d with %d accumulation step(s), in place of %d with %d."
         logger.warning(text, batch_size, accumulation_steps, self.batch_size, args.gradient_accumulation_steps)
         self._sizes = batch_size, accumulation_steps
-        for owner, name, value in (
-            (trainer, "_train_batch_size", batch_size),
-            (args, "per_device_train_batch_size", max(batch_size // max(args.n_gpu, 1), 1)),
-            (args, "gradient_accumulation_steps", accumulation_steps),
-        ):
-            self._patches.enter_context(patched(owner, name, value))
+        self._arguments = {
+            "per_device_train_batch_size": max(batch_size // max(args.n_gpu, 1), 1),
+            "gradient_accumulation_steps": accumulation_steps,
+        }
+        self._size_patches.enter_context(patched(trainer, "_train_batch_size", batch_size))
+        for name, value in self._arguments.items():
+            self._size_patches.enter_context(patched(args, name, value))
 
     def _resume(self, checkpoint: str) -> None:
         """The sizes stay those of the checkpoint, because the place in the data follows from them."""

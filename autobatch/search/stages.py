@@ -64,6 +64,7 @@ def search(step: UndecoratedStep, loader: Any, settings: SearchSettings, lengths
     with (
         _coordinated(model, is_local=settings.local) as coordinator,
         datasets_as_found(loader),
+        step.counting_updates(),
         open_session(model, roots, coordinator, settings.progress, variables, holders=holders) as session,
     ):
         with session.signals.interruptible():
@@ -85,7 +86,7 @@ def search(step: UndecoratedStep, loader: Any, settings: SearchSettings, lengths
     leftovers.warn()
     if not report.batch_size:
         raise nothing_fits(report)
-    if step.lacks_backward:
+    if step.lacks_backward or step.lacks_update:
         logger.warning(step.notes()[0])
     logger.info("Batch size %d, limited by %s.", report.batch_size, report.limited_by)
     return report

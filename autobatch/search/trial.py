@@ -11,6 +11,7 @@ from functools import partial
 from typing import Any
 
 import torch
+from torch.amp import GradScaler
 
 from autobatch.data.micro_batches import Batch
 from autobatch.data.sources import Source
@@ -172,6 +173,9 @@ class TrialRunner:
         if self.memory.device.type == "cpu" and self.model.wrappers:
             self.model.reset()  # allocates DDP's buckets, which Python cannot see, inside the measurement
         self.step.begin_trial()
+        # A scaler skips the updates that overflow, as the first often do, and then no optimizer state would be made.
+        for scaler in filter(GradScaler.is_enabled, self.state.inventory.scalers):
+            scaler.load_state_dict({**scaler.state_dict(), "scale": min(scaler.get_scale(), 1.0)})
         self.uses_batch_statistics = self.state.inventory.uses_batch_statistics()
         if first_step_size is not None:
             with uncompiled():

@@ -34,6 +34,7 @@ class Inventory:
         self.modules = [thing for thing in things if isinstance(thing, nn.Module)]
         self.optimizers = [thing for thing in things if isinstance(thing, Optimizer)]
         self.schedulers = [thing for thing in things if isinstance(thing, LRScheduler)]
+        self.accelerators = [thing for thing in things if _counts_accumulation(type(thing))]  # type: ignore[arg-type]
         self.scalers = [thing for thing in things if isinstance(thing, torch.amp.GradScaler)]
         self.has_fsdp = any(map(is_fsdp, self.modules))
         self.optimized_ids = frozenset(map(id, parameters_of(self.optimizers)))
@@ -66,8 +67,9 @@ class Inventory:
         return [each for each in own if each is not None] + self._leaves
 
     def schedules(self) -> list[dict[str, Any]]:
-        """The dictionaries that a change of learning rate writes to."""
-        return [*map(vars, self.schedulers), *(group for each in self.optimizers for group in each.param_groups)]
+        """The dictionaries that a change of learning rate writes to, or entering `accelerator.accumulate`."""
+        groups = (group for each in self.optimizers for group in each.param_groups)
+        return [*map(vars, self.schedulers + self.accelerators), *groups]
 
     def outermost_modules(self) -> list[nn.Module]:
         inner = {child for module in self.modules for child in module.children()}
@@ -96,6 +98,13 @@ def own_attributes_of(module: nn.Module) -> dict[str, Any]:
 def is_metric(kind: type) -> bool:
     """Whether a module's class is from torchmetrics, whose totals add micro-batches up by themselves."""
     return any(base.__module__.startswith("torchmetrics.") for base in kind.__mro__)
+
+
+@lru_cache(maxsize=1024)
+def _counts_accumulation(kind: type) -> bool:
+    """Whether it is one of Accelerate's classes that count the batches up to the next update."""
+    names = ("accelerate.accelerator.Accelerator", "accelerate.state.GradientState")
+    return any(f"{base.__module__}.{base.__name__}" in names for base in kind.__mro__)
 
 
 @lru_cache(maxsize=1024)

@@ -133,6 +133,7 @@ class SavedState:
         inventory, attributes = self.inventory, self._attributes
         for owner in (*inventory.optimizers, *inventory.schedulers, *inventory.scalers, *self._helpers()):
             attributes.add_object(owner)
+        attributes.add_tables(list(map(vars, inventory.accelerators)))
         attributes.add(self._save_objects_in([*inventory.optimizers, *inventory.schedulers]))
         updated = set(map(id, attributes.tensors)) - set(map(id, parameters_of(inventory.optimizers)))
         for module in inventory.modules:

@@ -10,13 +10,16 @@ from typing import Any
 import torch
 from torch import Tensor
 from torch.optim import Optimizer
+from torch.optim.optimizer import register_optimizer_step_pre_hook
+from torch.utils.hooks import RemovableHandle
 
 from autobatch.data.micro_batches import Batch
 from autobatch.data.structure import tensors_in
 from autobatch.distributed.model import WrappedModel, unwrapped
 from autobatch.errors import InvalidArgumentError
-from autobatch.patching import patched
-from autobatch.state.optimizers import needs_closure, parameters_of
+from autobatch.patching import for_this_thread, patched
+from autobatch.state.optimizers import needs_closure, parameters_of, plain_optimizer
+from autobatch.state.reachable import objects_near
 from autobatch.step.autograd import on_backward
 from autobatch.step.base import Step, current_trial, leave_gradients
 from autobatch.step.inferred import InferredCall, LightningCall, LossFunction, is_lightning_module
@@ -48,7 +51,7 @@ class UndecoratedStep(Step):
         self.optimizers = self._given_optimizers = optimizers if is_training else []
         self.is_in_users_loop = True  # and not in a trainer's, which is known to drop each step's outputs
         self.batch_size = 0  # of the trial
-        self._has_differentiated = False
+        self._has_differentiated, self._updates = False, 0
         self.batches_per_update = 1  # 2 stands for any more: the second runs beside the first one's gradients
         self._runs_own_backward = self._assumes_adamw = self.has_default_optimizers = False
 
@@ -121,6 +124,7 @@ class UndecoratedStep(Step):
             for optimizer in self.optimizers:
                 optimizer.step(evaluate) if needs_closure(optimizer) else optimizer.step()
 
+        updates = self._updates
         self.forward_backward(batch)
         if self.is_training and (trial := current_trial.get()) is not None and trial.has_left_gradients:
             if self.batches_per_update > 1:
@@ -131,6 +135,40 @@ class UndecoratedStep(Step):
             is_sparse = any(gradient is not None and gradient.is_sparse for gradient in gradients)
             update() if is_sparse or any(map(needs_closure, self.optimizers)) else self.model.memory.run_update(update)
             self._zero_grad()
+        elif self._runs_own_backward and self._updates == updates:
+            self._update_for_it(batch)
+
+    def counting_updates(self) -> RemovableHandle:
+        """For the whole search, since compiled code would compile again for each new hook."""
+
+        def count(*_: object) -> None:
+            self._updates += 1
+
+        return register_optimizer_step_pre_hook(torch.compiler.disable(for_this_thread(count)))
+
+    def _update_for_it(self, batch: Batch) -> None:
+        """A step that leaves gradients to an optimizer which it names may update only every few batches."""
+        if self.model.is_sharded:  # the gradients may not have been reduced to their shards yet
+            return
+        named = (
+            each for each in dict.fromkeys(map(plain_optimizer, self._named_optimizers)) if not needs_closure(each)
+        )
+        waiting, updates = [x for x in named if any(p.grad is not None for p in parameters_of([x]))], self._updates
+        if waiting:
+            self.forward_backward(batch)  # beside the gradients of the last
+        for optimizer in waiting if self._updates == updates else ():
+            optimizer.step()
+            optimizer.zero_grad()
+
+    @functools.cached_property
+    def _named_optimizers(self) -> list[Optimizer]:
+        return [each for each in objects_near([self.function]) if isinstance(each, Optimizer)]
+
+    @property
+    def lacks_update(self) -> bool:
+        """Whether the step runs its own backward pass and has an optimizer, which no trial has seen step."""
+        has_optimizer = self._runs_own_backward and (self._given_optimizers or self._named_optimizers)
+        return bool(has_optimizer) and not self._updates
 
     def _zero_grad(self) -> None:
         for optimizer in self.optimizers:
@@ -177,6 +215,12 @@ class UndecoratedStep(Step):
             notes.append(
                 "The step returned no loss and ran no backward pass, so only its forward pass was measured, and "
                 'training would need more. Return the loss, or pass mode="eval" if this is inference.'
+            )
+        if self.lacks_update:
+            notes.append(
+                "The step ran a backward pass but no update in any trial, so the optimizer's state was not measured, "
+                "and training would need more. Pass a step that returns its loss, with optimizer= and, if your loop "
+                "accumulates, accumulation_steps=."
             )
         if self._assumes_adamw:
             notes.append("No optimizer was given, so room is left for AdamW. Pass optimizer= to measure yours.")

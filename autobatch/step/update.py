@@ -41,7 +41,7 @@ class Update:
         self._accumulation = next(filter(None, (vars(each).get("gradient_state") for each in optimizers)), None)
         self._window = self._accumulation or _accelerates_state(model, self.scaler)
         self._routine_bytes: int | None = None
-        self.is_first = True
+        self._is_first = True
 
     def scale(self, loss: Tensor) -> Tensor:
         """Apply the gradient scaler, and Accelerate's divisor for gradient accumulation."""
@@ -58,12 +58,12 @@ class Update:
                 self.scaler.unscale_(plain_optimizer(optimizer))
         if self._max_norm is not None:
             clip_gradients(self.model, parameters_of(self.optimizers), self._max_norm)
-        if self.is_first:
+        if self._is_first:
             self.model.memory.empty_cache()  # or new state would land in the activations' cached blocks, and pin them
 
     def check_room(self, *, is_memory_tight: bool) -> None:
         """Take the update's memory for a moment, so that a shortage shows while the step can still be undone."""
-        memory, is_routine = self.model.memory, not (self.is_first or is_memory_tight)
+        memory, is_routine = self.model.memory, not (self._is_first or is_memory_tight)
         # A GPU's cache still holds what the last update used, and no other process can take that.
         if (is_routine and memory.fragments) or not self._is_due():
             return
@@ -80,7 +80,15 @@ class Update:
         except Exception as error:
             raise_if_interrupted(error, self.optimizers)
             raise
-        self.is_first = self.is_first and not self._is_due()
+        if self._is_due():
+            self.note_made()
+
+    def note_made(self) -> None:
+        """A gradient scaler may have skipped it, and then the next one is the first that makes the state."""
+        if self._is_first:
+            plain = list(map(plain_optimizer, self.optimizers))
+            keeps_state = any(state_copies(each, group) for each in plain for group in each.param_groups)
+            self._is_first = keeps_state and not any(each.state for each in plain)
 
     def step(self) -> None:
         if not self.optimizers:

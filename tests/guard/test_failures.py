@@ -14,6 +14,7 @@ from torch import nn
 
 import autobatch
 from autobatch.guard.analyses import Analyses
+from autobatch.memory.backends import memory_of
 from autobatch.step.update import Update
 from autobatch.testing import inject_oom, memory_limit
 from tests.checks import (
@@ -166,6 +167,30 @@ def test_a_real_shortage_shows_before_the_update_begins(foreach, steps_before):
             outcomes.add("refused")
             assert_identical(weights(model), before)
     assert outcomes == {"updated", "refused"}
+
+
+class SkipsTheFirst(torch.amp.GradScaler):
+    """As one does whose first gradients overflow. The stand-in for a GPU computes none that could."""
+
+    updates = 0
+
+    def step(self, optimizer):
+        return optimizer.step() if self.updates else None
+
+    def update(self):
+        self.updates += 1
+
+
+@pytest.mark.cuda
+def test_a_shortage_shows_before_the_update_that_follows_a_skipped_one():
+    model, batch = nn.Linear(4096, 1024, bias=False, device="cuda"), torch.ones(4, 4096, device="cuda")  # 16 MiB
+    optimizer = torch.optim.AdamW(model.parameters(), foreach=True)
+    step = autobatch.train_step(model, optimizer, scaler=SkipsTheFirst("cuda"))(lambda x: model(x).square().mean())
+    step(batch)
+    capped = memory_of(batch.device).capped(torch.cuda.memory_allocated() + 50 * MiB)
+    with capped, pytest.raises(autobatch.NothingFitsError):
+        step(batch)
+    assert not optimizer.state
 
 
 def test_an_interrupted_update_says_so_and_leaves_the_step_usable():

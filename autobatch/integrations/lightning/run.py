@@ -104,7 +104,7 @@ class Run:
                 raise_if_interrupted(error, [optimizer])
             raise
         if self._training is not None:
-            self._training.pending_update.is_first = False
+            self._training.pending_update.note_made()
         return result
 
     def _evaluate(self, stage: str, step: Callable[..., Any], *args: Any) -> Any:

@@ -36,7 +36,7 @@ class Guards:
 
     def update_made(self) -> None:
         if (guard := self._guards.get("train")) is not None and isinstance(guard.step, TrainingStep):
-            guard.step.pending_update.is_first = False
+            guard.step.pending_update.note_made()
 
     def training_step(
         self, original: Callable[..., Any], model: nn.Module, inputs: Any, *args: Any, **kwargs: Any

@@ -6,6 +6,7 @@ import functools
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager, nullcontext
 from typing import Any
+from weakref import WeakSet
 
 import torch
 from torch import Tensor
@@ -51,7 +52,8 @@ class UndecoratedStep(Step):
         self.optimizers = self._given_optimizers = optimizers if is_training else []
         self.is_in_users_loop = True  # and not in a trainer's, which is known to drop each step's outputs
         self.batch_size = 0  # of the trial
-        self._has_differentiated, self._updates = False, 0
+        self._has_differentiated = False
+        self._updates, self._updated = 0, WeakSet[Optimizer]()
         self.batches_per_update = 1  # 2 stands for any more: the second runs beside the first one's gradients
         self._runs_own_backward = self._assumes_adamw = self.has_default_optimizers = False
 
@@ -141,8 +143,9 @@ class UndecoratedStep(Step):
     def counting_updates(self) -> RemovableHandle:
         """For the whole search, since compiled code would compile again for each new hook."""
 
-        def count(*_: object) -> None:
+        def count(optimizer: Optimizer, *_: object) -> None:
             self._updates += 1
+            self._updated.add(optimizer)
 
         return register_optimizer_step_pre_hook(torch.compiler.disable(for_this_thread(count)))
 
@@ -166,9 +169,10 @@ class UndecoratedStep(Step):
 
     @property
     def lacks_update(self) -> bool:
-        """Whether the step runs its own backward pass and has an optimizer, which no trial has seen step."""
-        has_optimizer = self._runs_own_backward and (self._given_optimizers or self._named_optimizers)
-        return bool(has_optimizer) and not self._updates
+        """Whether the step runs its own backward pass, and has an optimizer that has no state and never stepped."""
+        known = [*self._given_optimizers, *self._named_optimizers] if self._runs_own_backward else []
+        updated = set(map(id, parameters_of(self._updated)))  # by weights, since a wrapper's step calls no hook
+        return any(not each.state and updated.isdisjoint(map(id, parameters_of([each]))) for each in known)
 
     def _zero_grad(self) -> None:
         for optimizer in self.optimizers:
@@ -218,9 +222,9 @@ class UndecoratedStep(Step):
             )
         if self.lacks_update:
             notes.append(
-                "The step ran a backward pass but no update in any trial, so the optimizer's state was not measured, "
-                "and training would need more. Pass a step that returns its loss, with optimizer= and, if your loop "
-                "accumulates, accumulation_steps=."
+                "One of the step's optimizers made no update in any trial, so its state and the work before its update "
+                "were not measured, and training may need more. Search with a step that makes every update, or with "
+                "one that returns its loss and accumulation_steps=."
             )
         if self._assumes_adamw:
             notes.append("No optimizer was given, so room is left for AdamW. Pass optimizer= to measure yours.")

@@ -1,5 +1,6 @@
 """Steps that make no update in a search's few trials, although training will."""
 
+import itertools
 import os
 from unittest import mock
 
@@ -77,6 +78,20 @@ def test_an_update_that_is_left_to_the_caller_is_named():
     with logged() as log:
         autobatch.tune(model, [torch.ones(8, 16)], step=lambda x: model(x).mean().backward(), optimizer=optimizer)
     assert any("no update in any trial" in each for each in log)
+
+
+@pytest.mark.parametrize("period", [1, 1000])
+def test_so_is_a_second_optimizer_that_steps_only_now_and_then(period):
+    (critic, critics), (generator, generators), calls = heavy(), heavy(), itertools.count(1)
+
+    def step(batch):
+        for model, optimizer in [(critic, critics)] + [(generator, generators)] * (next(calls) % period == 0):
+            model(batch).mean().backward()
+            optimizer.step()
+            optimizer.zero_grad()
+
+    notes = autobatch.tune(nn.ModuleList([critic, generator]), [torch.ones(8, 16)], step=step).notes
+    assert any("no update in any trial" in each for each in notes) == (period > 1)
 
 
 def test_a_scaler_is_put_back():

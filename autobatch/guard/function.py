@@ -5,6 +5,7 @@ from __future__ import annotations
 import copy
 import functools
 import inspect
+import logging
 import operator
 import sys
 import types
@@ -12,6 +13,7 @@ from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from typing import Any, Generic, TypeVar
 
+import torch
 from torch import Tensor, nn
 from torch.optim import Optimizer
 
@@ -23,6 +25,7 @@ from autobatch.settings import GuardSettings
 from autobatch.step.base import Step
 from autobatch.strategies.plan import Strategy
 
+logger = logging.getLogger("autobatch")
 Result = TypeVar("Result")
 
 
@@ -66,6 +69,9 @@ class GuardedStep(Generic[Result]):
         return bound
 
     def __call__(self, *args: Any, **kwargs: Any) -> Result:
+        if torch.compiler.is_dynamo_compiling():  # a recovery cannot run inside compiled code
+            outside: Result = torch.compiler.disable(self._call_outside_compiled_code)(*args, **kwargs)
+            return outside
         batch, args = (args[0], args[1:]) if args else (self._pop_batch(kwargs), ())
         subjects = self._recipe.subjects
         if str in map(type, subjects):
@@ -77,6 +83,14 @@ class GuardedStep(Generic[Result]):
             self._guard, self._subjects = Guard(step, self._recipe.settings, self._recipe.split, self._policy), subjects
         result: Result = self._guard.run(batch, args, kwargs)
         return result
+
+    def _call_outside_compiled_code(self, *args: Any, **kwargs: Any) -> Result:
+        if not self._policy.stats.steps:
+            logger.warning(
+                "torch.compile does not reach into a decorated step. Compile the model, or the function under the "
+                "decorator."
+            )
+        return self(*args, **kwargs)
 
     def _pop_batch(self, kwargs: dict[str, Any]) -> Any:
         name = next(iter(inspect.signature(self._function).parameters), None)

@@ -23,6 +23,7 @@ class WatchedUpdates:
         self._step, self._state, self._batch, self._is_split = step, state, batch, is_split
         self._made_before, self._stack = batch.updates_made, ExitStack()
         self._optimizer_name: str | None = None
+        self._unskippable: set[Optimizer] = set()
 
     def __enter__(self) -> None:
         self._stack.enter_context(register_optimizer_step_pre_hook(self._note))
@@ -32,8 +33,11 @@ class WatchedUpdates:
         self._stack.close()
 
     def _note(self, optimizer: Optimizer, *_: object) -> None:
-        is_tracked = not self._step.is_atomic and any(optimizer is each for each in self._step.optimizers)
-        if is_tracked or self._parameter_ids.isdisjoint(map(id, parameters_of([optimizer]))):
+        is_own = not self._step.is_atomic and any(optimizer is each for each in self._step.optimizers)
+        if is_own and not self._step.is_updating:  # called through a reference that was taken before the step
+            self._step.begin_update(optimizer)
+            self._unskippable.add(optimizer)
+        if is_own or self._parameter_ids.isdisjoint(map(id, parameters_of([optimizer]))):
             return
         if self._is_split:
             raise NotExact("an optimizer steps during the backward pass, which must be once for each batch")
@@ -48,11 +52,19 @@ class WatchedUpdates:
         """The optimizers whose updates were not undone. The retry will skip those, and make the others again."""
         if self._optimizer_name is not None:
             raise UpdateInterruptedError(
-                f"Memory ran out after {self._optimizer_name} had stepped inside the step, as from a gradient hook. "
-                "That cannot be undone, so only some weights are updated: reload the last checkpoint. Give the "
-                f"optimizer to the decorator instead, or use a smaller batch. The error was: {message}"
+                f"Memory ran out after {self._optimizer_name} had stepped inside the step, as from a gradient hook or "
+                "because the step creates it. That cannot be undone, so only some weights may be updated: reload the "
+                "last checkpoint. Give the optimizer to the decorator instead, or use a smaller batch. The error was: "
+                f"{message}"
             )
         if self._state.updates is not None and (standing := self._state.updates.standing):
+            if self._unskippable:
+                raise UpdateInterruptedError(
+                    f"Memory ran out after an update that was called through a saved reference, as with "
+                    "torch.compile(optimizer.step). A retry would make it again, so this batch is left half done. Call "
+                    "optimizer.step() itself, also inside a compiled function, or pass exact=True to have the update "
+                    f"undone. The error was: {message}"
+                )
             return standing
         self._batch.updates_made = self._made_before
         return []

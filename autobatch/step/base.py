@@ -51,6 +51,7 @@ class Step:
     accumulates = False  # whether gradients are left for a later update
     may_change_weights = False  # whether those that it trains are watched for changes by hand, as frozen ones are
     may_group_by_length = False  # whether its micro-batches may be reordered and trimmed, if that changes nothing
+    is_updating = False  # whether it is inside an update of its own that a retry could skip
     grad_enabled: bool | None = None  # None keeps the caller's mode
 
     def __init__(self, model: WrappedModel, function: Callable[..., Any], weight: Weight | None = None) -> None:
@@ -86,6 +87,9 @@ class Step:
     def recording_updates(self, state: SavedState) -> AbstractContextManager[object]:
         """Tell `state` of the updates that the function makes itself."""
         return nullcontext()
+
+    def begin_update(self, optimizer: Optimizer) -> None:
+        """Called before the function updates with one of `optimizers`."""
 
     def forward_and_loss(self, batch: Batch) -> tuple[Any, Tensor | None]:
         """Where there is a loss, the output is detached, because extras may hold what backward would free."""

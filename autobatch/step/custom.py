@@ -73,11 +73,12 @@ class _Updates:
             return closure() if closure else None
         self._has_begun = False
         try:
-            if closure is None:
-                self._begin()
-                result = real_step(**options)
-            else:
-                result = real_step(functools.partial(self._evaluate, closure), **options)
+            with patched(self._owner, "is_updating", True):
+                if closure is None:
+                    self._begin()
+                    result = real_step(**options)
+                else:
+                    result = real_step(functools.partial(self._evaluate, closure), **options)
         except Exception as error:
             if self._has_begun:
                 raise_if_interrupted(error, [self._optimizer])

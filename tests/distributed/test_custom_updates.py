@@ -61,3 +61,23 @@ def test_a_plain_step_is_not_taken_to_change_its_weights_by_hand(name):
     for call in range(3):
         step(batch_for(call + dist.get_rank()))
     assert not step._guard._saver._changing_ids
+
+
+@pytest.mark.ranks(2)
+@pytest.mark.parametrize("name", WRAPPERS)
+def test_an_update_through_a_saved_reference_waits_for_the_other_ranks(name):
+    (model, net, optimizer), (twin, _, twins_optimizer) = build(name), build(name)
+
+    def one_update(model, update, batch):
+        model(batch).square().mean().backward()
+        update()
+        model.zero_grad()
+
+    update = optimizer.step
+    step = autobatch.custom_step(model, optimizer)(lambda batch: one_update(model, update, batch))
+    with on_rank(1, net.stem, phase="backward", after=1) as fault:
+        for call in range(3):
+            step(batch_for(call))
+            one_update(twin, twins_optimizer.step, batch_for(call))
+    assert any(everyones(fault.fired))
+    assert_within_rounding(weights(model), weights(twin))

@@ -243,3 +243,36 @@ def test_a_counter_that_moves_after_the_first_backward_pass_is_warned_of():
     with inject_oom(run.model, after=1) as fault, logged() as log:
         step(batch_of(8))
     assert (fault.fired, sum("changes `updates`" in line for line in log)) == (1, 1)
+
+
+def through_a_reference(run):
+    update = run.optimizer.step
+
+    def step(batch):
+        for _ in range(2):
+            run.backward(batch)
+            update()
+
+    return step
+
+
+@pytest.mark.parametrize(("passes_before", "exact"), [(0, False), (2, False), (1, True), (3, True)])
+def test_an_update_through_a_saved_reference_is_made_once(passes_before, exact):
+    plain, guarded = Run(), Run()
+    step = autobatch.custom_step(guarded.model, guarded.optimizer, exact=exact)(through_a_reference(guarded))
+    with inject_oom(guarded.model[0], phase="backward", after=passes_before) as fault:
+        for seed in range(2):
+            step(batch_of(8, seed))
+            through_a_reference(plain)(batch_of(8, seed))
+    assert fault.fired
+    assert_within_rounding(list(guarded.model.parameters()), list(plain.model.parameters()))
+
+
+def test_one_that_can_be_neither_undone_nor_skipped_is_an_error():
+    run = Run()
+    step = autobatch.custom_step(run.model, run.optimizer)(through_a_reference(run))
+    with (
+        inject_oom(run.model[0], phase="backward", after=1),
+        pytest.raises(autobatch.UpdateInterruptedError, match="saved reference"),
+    ):
+        step(batch_of(8))

@@ -182,6 +182,17 @@ def test_five_shrinks_stay_within_the_recompile_limit(dynamic):
     assert any("recompiled in this step, because" in line and "size mismatch" in line for line in log)
 
 
+def test_a_step_that_is_called_from_compiled_code_recovers():
+    torch._dynamo.reset()
+    twins = Twins(limit=4)
+    compiled = torch.compile(lambda batch: twins.step(batch) * 2, backend="eager")
+    with logged() as log:
+        for seed in range(2):
+            torch.testing.assert_close(compiled(batch_of(12, seed)), twins.plain_step(batch_of(12, seed)) * 2)
+    assert twins.step.strategy == "accumulate"
+    assert sum("does not reach into" in line for line in log) == 1
+
+
 def test_the_log_says_when_nothing_was_compiled():
     twins = Twins()
     with inject_oom(twins.model[0]), logged() as log:

@@ -258,6 +258,23 @@ def test_that_on_before_zero_grad_comes_sooner_is_warned_of(has_hook):
     assert any("on_before_zero_grad" in line for line in log) == has_hook
 
 
+class Manual(Plain):
+    automatic_optimization = False
+
+    def training_step(self, batch):
+        self.manual_backward(super().training_step(batch))
+        self.optimizers().step()
+
+
+@pytest.mark.parametrize(
+    ("kind", "effective", "is_warned"), [(Manual, 24, True), (Manual, 12, False), (Plain, 24, False)]
+)
+def test_accumulation_that_is_left_to_the_step_is_warned_of(kind, effective, is_warned):
+    with logged() as log:
+        trainer_with(AutoBatch(effective_batch_size=effective)).fit(kind(2))
+    assert any("accumulates nothing" in line for line in log) == is_warned
+
+
 class Augments(Plain):
     def on_after_batch_transfer(self, batch, index):
         return batch[0] * self.net[0].bias[0].detach(), batch[1]

@@ -193,6 +193,11 @@ class Sizer:
             self._patches.enter_context(
                 patched(trainer, "accumulate_grad_batches", accumulation_for(effective, batch_size, ranks))
             )
+            if trainer.accumulate_grad_batches > 1 and not trainer.lightning_module.automatic_optimization:
+                self._say(
+                    f"With manual optimization Lightning accumulates nothing. For effective_batch_size={effective}, "
+                    "your training_step must update only every self.trainer.accumulate_grad_batches batches."
+                )
         own = self._own_size or options.own_attribute
         was, was_effective = (f" (was {own})", f" (was {own * steps * ranks})") if isinstance(own, int) else ("", "")
         effective = batch_size * trainer.accumulate_grad_batches * ranks

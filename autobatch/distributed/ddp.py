@@ -39,7 +39,7 @@ class Ddp(Wrapper):
         for feature, in_use in (
             ("delay_all_reduce_named_params", root._delay_all_reduce_params),
             ("mixed_precision (use torch.autocast)", root.mixed_precision is not None),
-            ("an optimizer in backward", any(hasattr(p, "_in_backward_optimizers") for p in root._module_parameters)),
+            ("an optimizer in backward", _updates_in_backward(root)),
         ):
             if in_use:
                 raise UnsupportedError(f"autobatch cannot reset a DDP model that uses {feature}.")
@@ -98,6 +98,9 @@ class Ddp(Wrapper):
     def stateful_helpers(self) -> list[object]:
         return [state for _, state in self.root._comm_hooks]
 
+    def hooks_on_each_micro_batch(self) -> list[Any]:
+        return [hook for hook, _ in self.root._comm_hooks if self.root.static_graph]
+
     def deferred_sync(self) -> AbstractContextManager[object]:
         # torch cannot record a static graph from a first pass under no_sync.
         return nullcontext() if self.root.static_graph else self.root.no_sync()
@@ -144,6 +147,13 @@ class Ddp(Wrapper):
         """As a forward pass without gradients does, after which the next has no need to."""
         with torch.no_grad():
             self.root._post_forward(self.root._pre_forward(None))
+
+
+def _updates_in_backward(ddp: Any) -> bool:
+    """Torch's hooks that overlap the update with the reduction would update in trials and in failed attempts."""
+    homes = (getattr(hook, "__module__", "").rpartition(".")[2] for hook, _ in ddp._comm_hooks)
+    has_hook = not {"optimizer_overlap_hooks", "ddp_zero_hook"}.isdisjoint(homes)
+    return has_hook or any(hasattr(each, "_in_backward_optimizers") for each in ddp._module_parameters)
 
 
 def _parameters_in_reducer(ddp: Any) -> list[Tensor]:

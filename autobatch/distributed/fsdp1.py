@@ -30,7 +30,7 @@ class Fsdp1(Wrapper):
             type("FlatParameter", (), dict(fsdp.FlatParameter.__annotations__))(), " ".join([_TRANSIENT, *_GATHERED])
         )
         for state in self._states:
-            require(state, "_handle _is_root _exec_order_data training_state compute_device")
+            require(state, "_handle _is_root _comm_hook _exec_order_data training_state compute_device")
             require(state._exec_order_data, "_iter handles_pre_forward_order handles_post_forward_order")
         self._handles = [state._handle for state in self._states if state._handle is not None]
         for handle in self._handles:
@@ -95,13 +95,19 @@ class Fsdp1(Wrapper):
     def unit_bytes(self) -> list[int]:
         return [_gathered_bytes(handle) for handle in self._handles]
 
+    def hooks_on_each_micro_batch(self) -> list[Any]:
+        return [state._comm_hook for state in self._states if state._comm_hook and not self._defers_sync()]
+
     def deferred_sync(self) -> AbstractContextManager[object]:
         no_sync: Callable[[], AbstractContextManager[object]] = self.root.no_sync
+        return no_sync() if self._defers_sync() else nullcontext()
+
+    def _defers_sync(self) -> bool:
         if any(handle._offload_params for handle in self._handles):
-            return no_sync()  # otherwise each micro-batch's gradient would overwrite the last on the host
+            return True  # otherwise each micro-batch's gradient would overwrite the last on the host
         # Under no_sync a sharded unit keeps its whole gradient, and a mixed-precision one sums in low precision.
         costs = any(handle.uses_sharded_strategy or handle._uses_param_mixed_precision for handle in self._handles)
-        return nullcontext() if costs or not self.root._is_root else no_sync()
+        return bool(self.root._is_root) and not costs
 
 
 def weights_flattened_by(unit: Any) -> list[tuple[nn.Module, str]]:

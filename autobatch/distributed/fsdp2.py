@@ -33,6 +33,7 @@ class Fsdp2(Wrapper):
                 "fsdp_params _training_state _sharded_state _all_gather_result _post_reduce_event _all_reduce_state "
                 "_reshard_after_forward_event _partial_reduce_output _post_forward_indices _reshard_after_forward",
             )
+            require(group, "_all_reduce_hook")
             for parameter in group.fsdp_params:
                 require(parameter, "to_sharded sharded_param unsharded_accumulated_grad _orig_size")
                 require(type(parameter), "unsharded_param")
@@ -80,6 +81,9 @@ class Fsdp2(Wrapper):
         kept = sum(_gathered_bytes(group) for group in self._groups if not group._reshard_after_forward)
         passing = sorted(_gathered_bytes(group) for group in self._groups if group._reshard_after_forward)
         return kept + sum(passing[-2:])
+
+    def hooks_on_each_micro_batch(self) -> list[Any]:
+        return [group._all_reduce_hook for group in self._groups if group._all_reduce_hook]
 
     def unit_bytes(self) -> list[int]:
         return [_gathered_bytes(group) for group in self._groups]

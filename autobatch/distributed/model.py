@@ -116,6 +116,11 @@ class WrappedModel:
         """Whether the gradients stay this rank's own inside `deferred_sync`."""
         return all(isinstance(wrapper, Ddp) and not wrapper.root.static_graph for wrapper in self.wrappers)
 
+    def has_own_hook_on_each_micro_batch(self) -> bool:
+        """Torch's communication hooks at most compress the gradient. The user's may do anything, such as clip it."""
+        hooks = (hook for wrapper in self.wrappers for hook in wrapper.hooks_on_each_micro_batch())
+        return any(not str(getattr(hook, "__module__", None)).startswith("torch.") for hook in hooks)
+
     @contextmanager
     def deferred_sync(self) -> Iterator[None]:
         with ExitStack() as stack:
@@ -198,6 +203,8 @@ def _wrappers_in(module: nn.Module, enclosing: frozenset[type[Wrapper]], seen: s
     if id(module) in seen:
         return
     seen.add(id(module))
+    if type(module).__bases__[0].__module__ == "torch.distributed._composable.replicate":
+        raise UnsupportedError("autobatch cannot reset a model from replicate(). Use DistributedDataParallel.")
     kind = _wrapper_type(module)
     if kind is not None and (kind is Ddp or kind not in enclosing):
         yield kind(module)

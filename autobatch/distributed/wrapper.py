@@ -58,6 +58,10 @@ class Wrapper(ABC):
         """Objects outside the model that a step changes."""
         return []
 
+    def hooks_on_each_micro_batch(self) -> list[Any]:
+        """The communication hooks that `deferred_sync` does not put off."""
+        return []
+
     def deferred_sync(self) -> AbstractContextManager[object]:
         """Leave gradient reduction to a later micro-batch, if that costs no memory."""
         return nullcontext()

@@ -324,4 +324,8 @@ def _state_reasons(step: Step, runs: list[Run], state: SavedState) -> list[Reaso
         reasons.append(
             Reason("a hook runs whenever a gradient has been accumulated, which must be once for each batch")
         )
+    if step.is_training and step.model.has_own_hook_on_each_micro_batch():
+        reasons.append(
+            Reason("a communication hook would get each micro-batch's gradient, rather than their sum", False)
+        )
     return sorted(reasons, key=lambda reason: "statistics" not in reason.text)

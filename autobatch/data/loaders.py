@@ -41,21 +41,19 @@ def resize_loader(loader: Loader, batch_size: int) -> Loader:
         raise _cannot_rebuild(loader, batch_size, f"its constructor refused the loader's settings ({error})") from error
     if getattr(resized.batch_sampler, "batch_size", None) != batch_size:
         raise _cannot_rebuild(loader, batch_size, "its constructor does not use the batch size that it is given")
-    _warn_of_other_sizes(loader, batch_size)
+    _warn_of_old_size(resized, getattr(loader.batch_sampler, "batch_size", None), batch_size)
     return resized
 
 
-def _warn_of_other_sizes(loader: DataLoader[Any], batch_size: int) -> None:
+def _warn_of_old_size(resized: DataLoader[Any], old_size: int | None, batch_size: int) -> None:
     """A sampler may put each batch's samples in a row, as those that draw a few of each class do."""
-    batch_sampler: Any = loader.batch_sampler
-    old_size = batch_sampler.batch_size
-    for part in (batch_sampler.sampler, loader.dataset, loader.collate_fn):
+    for part in (getattr(resized.batch_sampler, "sampler", None), resized.dataset, resized.collate_fn):
         if isinstance(size := getattr(part, "batch_size", None), int) and size == old_size != batch_size:
-            logger.warning(
+            text = (
                 "The loader now has batches of %d, but its %s still has batch_size=%d. If that arranges the samples "
-                "for batches of its size, make it again with the new one.",
-                *(batch_size, type(part).__name__, size),
+                "for batches of its size, make it again with the new one."
             )
+            logger.warning(text, batch_size, type(part).__name__, size)
 
 
 class Proportions:

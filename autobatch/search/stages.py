@@ -64,7 +64,7 @@ def search(step: UndecoratedStep, loader: Any, settings: SearchSettings, lengths
     with (
         _coordinated(model, is_local=settings.local) as coordinator,
         datasets_as_found(loader),
-        step.counting_updates(),
+        step.optimizer_steps.watching(),
         open_session(model, roots, coordinator, settings.progress, variables, holders=holders) as session,
     ):
         with session.signals.interruptible():

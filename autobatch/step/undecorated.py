@@ -6,25 +6,22 @@ import functools
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager, nullcontext
 from typing import Any
-from weakref import WeakSet
 
 import torch
 from torch import Tensor
 from torch.optim import Optimizer
-from torch.optim.optimizer import register_optimizer_step_pre_hook
-from torch.utils.hooks import RemovableHandle
 
 from autobatch.data.micro_batches import Batch
-from autobatch.data.structure import tensors_in
+from autobatch.data.structure import tensors_in, with_own_containers
 from autobatch.distributed.model import WrappedModel, unwrapped
 from autobatch.errors import InvalidArgumentError
-from autobatch.patching import for_this_thread, patched
-from autobatch.state.optimizers import needs_closure, parameters_of, plain_optimizer
-from autobatch.state.reachable import objects_near
+from autobatch.patching import patched
+from autobatch.state.optimizers import needs_closure, parameters_of
 from autobatch.step.autograd import on_backward
 from autobatch.step.base import Step, current_trial, leave_gradients
 from autobatch.step.inferred import InferredCall, LightningCall, LossFunction, is_lightning_module
 from autobatch.step.losses import loss_of
+from autobatch.step.optimizer_steps import OptimizerSteps
 
 
 class UndecoratedStep(Step):
@@ -53,7 +50,7 @@ class UndecoratedStep(Step):
         self.is_in_users_loop = True  # and not in a trainer's, which is known to drop each step's outputs
         self.batch_size = 0  # of the trial
         self._has_differentiated = False
-        self._updates, self._updated = 0, WeakSet[Optimizer]()
+        self.optimizer_steps = OptimizerSteps(self.function)
         self.batches_per_update = 1  # 2 stands for any more: the second runs beside the first one's gradients
         self._runs_own_backward = self._assumes_adamw = self.has_default_optimizers = False
 
@@ -126,53 +123,33 @@ class UndecoratedStep(Step):
             for optimizer in self.optimizers:
                 optimizer.step(evaluate) if needs_closure(optimizer) else optimizer.step()
 
-        updates = self._updates
+        self.optimizer_steps.recent.clear()
+        may_repeat = self.batches_per_update > 1 or (not self._is_inferred and self.optimizer_steps.named)
+        again = Batch(with_own_containers(batch.data)) if may_repeat else batch  # the step may pop the labels
         self.forward_backward(batch)
         if self.is_training and (trial := current_trial.get()) is not None and trial.has_left_gradients:
             if self.batches_per_update > 1:
-                self.forward_backward(batch)
+                self.forward_backward(again)
             if not self.optimizers:
                 self.optimizers, self.has_default_optimizers = self._default_optimizers(), True
             gradients = (parameter.grad for parameter in parameters_of(self.optimizers))
             is_sparse = any(gradient is not None and gradient.is_sparse for gradient in gradients)
             update() if is_sparse or any(map(needs_closure, self.optimizers)) else self.model.memory.run_update(update)
             self._zero_grad()
-        elif self._runs_own_backward and self._updates == updates:
-            self._update_for_it(batch)
-
-    def counting_updates(self) -> RemovableHandle:
-        """For the whole search, since compiled code would compile again for each new hook."""
-
-        def count(optimizer: Optimizer, *_: object) -> None:
-            self._updates += 1
-            self._updated.add(optimizer)
-
-        return register_optimizer_step_pre_hook(torch.compiler.disable(for_this_thread(count)))
+        elif self._runs_own_backward and not self.model.is_sharded:  # FSDP may not have reduced the gradients yet
+            self._update_for_it(again)
 
     def _update_for_it(self, batch: Batch) -> None:
         """A step that leaves gradients to an optimizer which it names may update only every few batches."""
-        if self.model.is_sharded:  # the gradients may not have been reduced to their shards yet
-            return
-        named = (
-            each for each in dict.fromkeys(map(plain_optimizer, self._named_optimizers)) if not needs_closure(each)
-        )
-        waiting, updates = [x for x in named if any(p.grad is not None for p in parameters_of([x]))], self._updates
-        if waiting:
+        if self.optimizer_steps.waiting():
             self.forward_backward(batch)  # beside the gradients of the last
-        for optimizer in waiting if self._updates == updates else ():
+        for optimizer in self.optimizer_steps.waiting():
             optimizer.step()
             optimizer.zero_grad()
 
-    @functools.cached_property
-    def _named_optimizers(self) -> list[Optimizer]:
-        return [each for each in objects_near([self.function]) if isinstance(each, Optimizer)]
-
     @property
     def lacks_update(self) -> bool:
-        """Whether the step runs its own backward pass, and has an optimizer that has no state and never stepped."""
-        known = [*self._given_optimizers, *self._named_optimizers] if self._runs_own_backward else []
-        updated = set(map(id, parameters_of(self._updated)))  # by weights, since a wrapper's step calls no hook
-        return any(not each.state and updated.isdisjoint(map(id, parameters_of([each]))) for each in known)
+        return self._runs_own_backward and self.optimizer_steps.has_unused(self._given_optimizers)
 
     def _zero_grad(self) -> None:
         for optimizer in self.optimizers:

@@ -94,6 +94,17 @@ def test_so_is_a_second_optimizer_that_steps_only_now_and_then(period):
     assert any("no update in any trial" in each for each in notes) == (period > 1)
 
 
+@pytest.mark.parametrize("runs_backward", [False, True])
+def test_a_step_that_is_run_twice_may_pop_from_its_batch(runs_backward):
+    model, optimizer = heavy()
+
+    def step(batch):
+        loss = model(batch.pop("inputs")).mean()
+        return loss.backward(inputs=optimizer.param_groups[0]["params"]) if runs_backward else loss
+
+    assert autobatch.find_batch_size(model, [{"inputs": torch.ones(8, 16)}], step=step, accumulation_steps=2) == 8
+
+
 def test_a_scaler_is_put_back():
     model, optimizer = heavy()
     scaler = torch.amp.GradScaler("cpu", 512.0)

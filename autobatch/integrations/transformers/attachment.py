@@ -15,7 +15,7 @@ from autobatch.data.costliest import checked_lengths
 from autobatch.errors import InvalidArgumentError
 from autobatch.guard.policy import MicroBatchPolicy, Stats
 from autobatch.integrations.transformers.guards import Guards
-from autobatch.integrations.transformers.sizes import Stored, length_of, resized_loader, search_with, set_up_undone
+from autobatch.integrations.transformers.sizes import Stored, checked_loader, length_of, search_with, set_up_undone
 from autobatch.integrations.transformers.support import check_supported
 from autobatch.patching import patched, wrap
 from autobatch.report import Report
@@ -153,12 +153,8 @@ class Attachment:
             loop()
         if self.batch_size != old_size:
             old_length = length_of(trainer.callback_handler.train_dataloader)
-            wrap(
-                self._size_patches,
-                trainer,
-                "get_train_dataloader",
-                functools.partial(resized_loader, trainer, old_length),
-            )
+            checked = functools.partial(checked_loader, trainer, old_length)
+            wrap(self._size_patches, trainer, "get_train_dataloader", checked)
 
     def _find_size(self, *_: object) -> NoReturn:
         """Only inside its loop has the trainer wrapped the model, turned checkpointing on and made the optimizer."""

@@ -96,7 +96,7 @@ def set_up_undone(trainer: Any) -> Iterator[None]:
         yield
 
 
-def resized_loader(trainer: Any, old_length: int | None, make: Callable[[], Any]) -> Any:
+def checked_loader(trainer: Any, old_length: int | None, make: Callable[[], Any]) -> Any:
     """With the new accumulation steps and the old batches, each update would get another number of samples."""
     sizes = _sizes_of(loader := make())
     if not (trainer._train_batch_size in sizes if sizes else length_of(loader) != old_length):

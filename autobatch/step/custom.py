@@ -3,8 +3,9 @@
 from __future__ import annotations
 
 import functools
-from collections.abc import Callable
-from contextlib import AbstractContextManager, ExitStack
+import sys
+from collections.abc import Callable, Iterator
+from contextlib import AbstractContextManager, ExitStack, contextmanager
 from typing import Any
 
 from torch.optim import Optimizer
@@ -21,6 +22,8 @@ from autobatch.step.base import Step, current_trial, detached
 from autobatch.step.update import raise_if_interrupted
 from autobatch.torch_internals import nodes_made
 
+_ACCELERATES_STEP = "_optimizer_original_step_method"
+
 
 class CustomStep(Step):
     """A step that makes its own updates, so that each micro-batch is a step of its own."""
@@ -32,6 +35,7 @@ class CustomStep(Step):
         super().__init__(model, function)
         optimizers = optimizers + [thing for thing in objects_near([function]) if isinstance(thing, Optimizer)]
         self.optimizers = list({id(each): each for each in map(plain_optimizer, optimizers)}.values())
+        self._scaled = list(dict.fromkeys(each for each in optimizers if _ACCELERATES_STEP in vars(each)))
         self.state: SavedState | None = None  # of the attempt
         self._nodes_at_update: dict[Optimizer, int] = {}  # how many autograd had made, in this call
 
@@ -45,6 +49,8 @@ class CustomStep(Step):
             for index, optimizer in enumerate(self.optimizers):
                 step = functools.partial(_Updates(self, index, batch).step, optimizer.step)
                 stack.enter_context(patched(optimizer, "step", functools.wraps(optimizer.step)(step)))
+            for wrapper in self._scaled:
+                stack.enter_context(_with_present_step(wrapper))
             if batch.is_padding:
                 stack.enter_context(on_backward(lambda given: zero_backward_from(tensors_in(given["tensors"]))))
             return detached(super().forward(batch))
@@ -56,6 +62,15 @@ class CustomStep(Step):
         self._nodes_at_update[optimizer] = nodes_made()
         if self.state is not None:
             self.state.begin_update(optimizer)
+
+
+@contextmanager
+def _with_present_step(wrapper: Any) -> Iterator[None]:
+    """With a gradient scaler, Accelerate's optimizer calls the `step` that it saved when it was made."""
+    step = wrapper.optimizer.step
+    noting = sys.modules["accelerate.optimizer"].patch_optimizer_step(wrapper, step)
+    with patched(wrapper, _ACCELERATES_STEP, step), patched(wrapper, "_optimizer_patched_step_method", noting):
+        yield
 
 
 class _Updates:

@@ -2,6 +2,7 @@
 
 import copy
 import logging
+import os
 from unittest import mock
 
 import pytest
@@ -276,3 +277,38 @@ def test_one_that_can_be_neither_undone_nor_skipped_is_an_error():
         pytest.raises(autobatch.UpdateInterruptedError, match="saved reference"),
     ):
         step(batch_of(8))
+
+
+@mock.patch.dict(os.environ)
+def test_an_update_that_stands_is_skipped_under_accelerates_scaler():
+    accelerate = pytest.importorskip("accelerate")
+    accelerate.state.AcceleratorState._reset_state(reset_partial_state=True)
+
+    def trained(is_guarded):
+        torch.manual_seed(0)
+        accelerator = accelerate.Accelerator(cpu=True)
+        accelerator.scaler, first, second = torch.amp.GradScaler("cpu", 4.0), mlp(), mlp()
+        optimizers = [torch.optim.SGD(each.parameters(), 0.1, 0.9) for each in (first, second)]
+        schedule = torch.optim.lr_scheduler.ExponentialLR(optimizers[0], 0.5)
+        *optimizers, schedule = accelerator.prepare(*optimizers, schedule)
+
+        def step(batch):
+            for model, optimizer in zip((first, second), optimizers, strict=True):
+                accelerator.backward(classify(model, batch))
+                optimizer.step()
+                optimizer.zero_grad()
+            schedule.step()
+
+        models = nn.ModuleList([first, second])
+        run = autobatch.custom_step(models, *optimizers)(step) if is_guarded else step
+        with inject_oom(second[0], phase="backward", after=0 if is_guarded else 99) as fault:
+            for seed in range(3):
+                run(batch_of(8, seed))
+        assert fault.fired == is_guarded
+        return list(models.parameters())
+
+    try:
+        assert_within_rounding(trained(is_guarded=True), trained(is_guarded=False))
+    finally:
+        accelerate.state.AcceleratorState._reset_state(reset_partial_state=True)
+        accelerate.state.GradientState._reset_state()

@@ -85,8 +85,9 @@ def set_up_undone(trainer: Any) -> Iterator[None]:
 
     def undone(make: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
         undo.callback(RandomGenerators([]).save())
-        groups = getattr(trainer.optimizer, "param_groups", [])
-        with saved_data([trainer.train_dataset], [*state_of(trainer), *groups]).undone_at_close_of(undo):
+        if trainer.optimizer is not None:
+            undo.callback(_put_rates_back, trainer, list(map(dict, trainer.optimizer.param_groups)))
+        with saved_data([trainer.train_dataset], state_of(trainer)).undone_at_close_of(undo):
             return make(*args, **kwargs)
 
     trainer._set_signature_columns_if_needed()  # first, so that they stay: FSDP's wrapper will hide the signature
@@ -94,6 +95,14 @@ def set_up_undone(trainer: Any) -> Iterator[None]:
         for name in ("get_train_dataloader", "create_scheduler"):
             wrap(patches, trainer, name, undone)
         yield
+
+
+def _put_rates_back(trainer: Any, saved_groups: list[dict[str, Any]]) -> None:
+    """By position, since Accelerate's `prepare` gives the optimizer new groups, and under FSDP new weights."""
+    for group, saved in zip(trainer.optimizer.param_groups, saved_groups, strict=False):
+        weights = group["params"]
+        group.clear()
+        group.update(saved, params=weights)
 
 
 def checked_loader(trainer: Any, old_length: int | None, make: Callable[[], Any]) -> Any:

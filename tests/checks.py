@@ -100,3 +100,11 @@ def logged(level=logging.INFO):
     finally:
         logger.removeHandler(handler)
         logger.setLevel(before)
+
+
+def reset_accelerate():
+    """Its settings are the whole process's, and a new `Accelerator` would take over those of the last."""
+    from accelerate import state
+
+    state.AcceleratorState._reset_state(reset_partial_state=True)
+    state.GradientState._reset_state()

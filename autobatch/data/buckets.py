@@ -69,7 +69,7 @@ class BudgetSampler(Sampler[list[int]]):
         self._epoch, self._is_epoch_given = epoch, True
 
     def __len__(self) -> int:
-        return len(self._sizes[self._share()])
+        return len(range(len(self._sizes))[self._share()])
 
     def __iter__(self) -> Iterator[list[int]]:
         share = self._share()

@@ -23,7 +23,7 @@ class WatchedUpdates:
         self._step, self._state, self._batch, self._is_split = step, state, batch, is_split
         self._made_before, self._stack = batch.updates_made, ExitStack()
         self._optimizer_name: str | None = None
-        self._unskippable: set[Optimizer] = set()
+        self._has_unskippable_update = False
 
     def __enter__(self) -> None:
         self._stack.enter_context(register_optimizer_step_pre_hook(self._note))
@@ -36,7 +36,7 @@ class WatchedUpdates:
         is_own = not self._step.is_atomic and any(optimizer is each for each in self._step.optimizers)
         if is_own and not self._step.is_updating:  # called through a reference that was taken before the step
             self._step.begin_update(optimizer)
-            self._unskippable.add(optimizer)
+            self._has_unskippable_update = True
         if is_own or self._parameter_ids.isdisjoint(map(id, parameters_of([optimizer]))):
             return
         if self._is_split:
@@ -58,9 +58,9 @@ class WatchedUpdates:
                 f"{message}"
             )
         if self._state.updates is not None and (standing := self._state.updates.standing):
-            if self._unskippable:
+            if self._has_unskippable_update:
                 raise UpdateInterruptedError(
-                    f"Memory ran out after an update that was called through a saved reference, as with "
+                    "Memory ran out after an update that was called through a saved reference, as with "
                     "torch.compile(optimizer.step). A retry would make it again, so this batch is left half done. Call "
                     "optimizer.step() itself, also inside a compiled function, or pass exact=True to have the update "
                     f"undone. The error was: {message}"

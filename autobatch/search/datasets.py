@@ -34,8 +34,7 @@ def datasets_as_found(loader: Any) -> Iterator[None]:
 
 def saved_data(starts: list[object], others: list[object]) -> SavedVariables:
     """Data sets or samplers with what they hold, and `others` without, however long their lists are."""
-    things = [*others, *_held_by(starts)]
-    return SavedVariables(things, long_ids=set(map(id, things)))
+    return SavedVariables.in_full([*others, *_held_by(starts)])
 
 
 def loaders_in(loader: Any) -> list[DataLoader[Any]]:

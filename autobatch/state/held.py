@@ -32,8 +32,7 @@ class OptimizerObjects:
         self._objects: list[tuple[SavedVariables, _Versions, bool]] = []
         self.tensors: list[Tensor] = []
         for thing, held in _walk(list(nearest.values()), _MOST_OBJECTS, only_objects=True):
-            containers = list(filter(container_class, held))
-            saved = SavedVariables([thing, *containers], long_ids=set(map(id, containers)))
+            saved = SavedVariables.in_full([thing, *filter(container_class, held)])
             self._objects.append((saved, versions := _Versions(held), id(thing) in nearest))
             self.tensors += versions.tensors
 
@@ -57,7 +56,7 @@ class HeldTensors:
         shapes, self._most_items = {each.shape for each in weights}, max(len(weights), MOST_ITEMS)
         attributes = [each for module in inventory.modules for each in own_attributes_of(module).values()]
         self._holders = [
-            (thing, SavedVariables([thing], long_ids=[id(thing)]), versions)
+            (thing, SavedVariables.in_full([thing]), versions)
             for thing, held in _walk([*roots, *attributes], self._most_items)
             if (versions := _Versions(held)).tensors
         ]

@@ -11,6 +11,7 @@ from torch.optim import Optimizer
 
 from autobatch.data.structure import tensors_in
 from autobatch.errors import InvalidArgumentError
+from autobatch.state.reachable import objects_near
 
 
 def as_optimizers(optimizer: Any) -> list[Optimizer]:
@@ -23,6 +24,10 @@ def as_optimizers(optimizer: Any) -> list[Optimizer]:
             given = f"the class {each.__name__}" if isinstance(each, type) else type(each).__name__
             raise InvalidArgumentError(f"optimizer must be a torch.optim.Optimizer or a list of them, not {given}.")
     return optimizers
+
+
+def optimizers_named_by(function: object) -> list[Optimizer]:
+    return [each for each in objects_near([function]) if isinstance(each, Optimizer)]
 
 
 def parameters_of(optimizers: Iterable[Optimizer]) -> list[Tensor]:

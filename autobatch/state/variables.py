@@ -75,6 +75,11 @@ class SavedVariables:
                 if slots := slots_of(thing):
                     self._others.append((thing, slots))
 
+    @classmethod
+    def in_full(cls, things: Sequence[Any]) -> SavedVariables:
+        """With copies of the containers among them, however long they are."""
+        return cls(things, long_ids=set(map(id, things)))
+
     def changes(self) -> list[tuple[str, bool]]:
         """For each change: a name for what was changed, and whether it now holds a result."""
         return [

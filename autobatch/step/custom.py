@@ -14,8 +14,7 @@ from autobatch.data.micro_batches import Batch
 from autobatch.data.structure import tensors_in
 from autobatch.distributed.model import WrappedModel
 from autobatch.patching import patched
-from autobatch.state.optimizers import plain_optimizer
-from autobatch.state.reachable import objects_near
+from autobatch.state.optimizers import optimizers_named_by, plain_optimizer
 from autobatch.state.saved import SavedState
 from autobatch.step.autograd import on_backward, zero_backward_from
 from autobatch.step.base import Step, current_trial, detached
@@ -33,7 +32,7 @@ class CustomStep(Step):
 
     def __init__(self, model: WrappedModel, function: Callable[..., Any], optimizers: list[Optimizer]) -> None:
         super().__init__(model, function)
-        optimizers = optimizers + [thing for thing in objects_near([function]) if isinstance(thing, Optimizer)]
+        optimizers = optimizers + optimizers_named_by(function)
         self.optimizers = list({id(each): each for each in map(plain_optimizer, optimizers)}.values())
         self._scaled = list(dict.fromkeys(each for each in optimizers if _ACCELERATES_STEP in vars(each)))
         self.state: SavedState | None = None  # of the attempt

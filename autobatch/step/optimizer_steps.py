@@ -10,8 +10,7 @@ from torch.optim import Optimizer
 from torch.optim.optimizer import register_optimizer_step_pre_hook
 from torch.utils.hooks import RemovableHandle
 
-from autobatch.state.optimizers import needs_closure, parameters_of, plain_optimizer
-from autobatch.state.reachable import objects_near
+from autobatch.state.optimizers import needs_closure, optimizers_named_by, parameters_of, plain_optimizer
 from autobatch.torch_internals import dynamo
 
 
@@ -34,8 +33,7 @@ class OptimizerSteps:
     @cached_property
     def named(self) -> list[Optimizer]:
         """Those that the function refers to."""
-        found = (each for each in objects_near([self._function]) if isinstance(each, Optimizer))
-        return list(dict.fromkeys(map(plain_optimizer, found)))
+        return list(dict.fromkeys(map(plain_optimizer, optimizers_named_by(self._function))))
 
     def waiting(self) -> list[Optimizer]:
         """The named ones that have gradients, if none has stepped recently."""

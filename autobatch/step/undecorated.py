@@ -124,7 +124,9 @@ class UndecoratedStep(Step):
                 optimizer.step(evaluate) if needs_closure(optimizer) else optimizer.step()
 
         self.optimizer_steps.recent.clear()
-        may_repeat = self.batches_per_update > 1 or (not self._is_inferred and self.optimizer_steps.named)
+        may_repeat = self.batches_per_update > 1 or (
+            self.is_training and not self._is_inferred and self.optimizer_steps.named
+        )
         again = Batch(with_own_containers(batch.data)) if may_repeat else batch  # the step may pop the labels
         self.forward_backward(batch)
         if self.is_training and (trial := current_trial.get()) is not None and trial.has_left_gradients:

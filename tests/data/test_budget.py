@@ -11,7 +11,7 @@ from torch.utils.data import DataLoader, WeightedRandomSampler
 
 import autobatch
 from autobatch.data.buckets import BudgetSampler
-from tests.checks import assert_identical, state_of
+from tests.checks import assert_identical, reset_accelerate, state_of
 from tests.distributed.test_guard import everyones
 from tests.distributed.wrapping import TENSOR_PARALLEL, build
 from tests.rigs import card, referee
@@ -166,7 +166,7 @@ def test_a_loader_that_accelerate_prepares_is_not_shared_out_twice():
     sampler = sampler_for(torch.nn.Linear(10, 1))
     sampler.set_epoch(0)
     with mock.patch.dict(os.environ):
-        accelerate.state.AcceleratorState._reset_state(reset_partial_state=True)
+        reset_accelerate()
         loader = accelerate.Accelerator(cpu=True).prepare(
             DataLoader(numbered_rows(), batch_sampler=sampler, collate_fn=collated)
         )

@@ -11,15 +11,14 @@ from torch.utils.data import DataLoader
 
 import autobatch
 from autobatch.testing import inject_oom
-from tests.checks import assert_within_rounding, weights
+from tests.checks import assert_within_rounding, reset_accelerate, weights
 from tests.distributed.wrapping import Net
 
 accelerate = pytest.importorskip("accelerate")
 
 
 def trained(window, precision, *, is_guarded, steps_by_hand=False):
-    accelerate.state.AcceleratorState._reset_state(reset_partial_state=True)
-    accelerate.state.GradientState._reset_state()
+    reset_accelerate()
     accelerator = accelerate.Accelerator(cpu=True, gradient_accumulation_steps=window, mixed_precision=precision)
     torch.manual_seed(0)
     net, loader = Net(), DataLoader(torch.randn(48, 10), 6)

@@ -13,7 +13,7 @@ from torch.nn import functional as F
 import autobatch
 from autobatch.state.backup import Backup
 from autobatch.testing import inject_oom, memory_limit
-from tests.checks import assert_within_rounding, logged
+from tests.checks import assert_within_rounding, logged, reset_accelerate
 from tests.guard.twins import batch_of, classify, mlp
 
 STANDS = "there is no copy to put back. The update is not repeated"
@@ -282,7 +282,7 @@ def test_one_that_can_be_neither_undone_nor_skipped_is_an_error():
 @mock.patch.dict(os.environ)
 def test_an_update_that_stands_is_skipped_under_accelerates_scaler():
     accelerate = pytest.importorskip("accelerate")
-    accelerate.state.AcceleratorState._reset_state(reset_partial_state=True)
+    reset_accelerate()
 
     def trained(is_guarded):
         torch.manual_seed(0)
@@ -310,5 +310,4 @@ def test_an_update_that_stands_is_skipped_under_accelerates_scaler():
     try:
         assert_within_rounding(trained(is_guarded=True), trained(is_guarded=False))
     finally:
-        accelerate.state.AcceleratorState._reset_state(reset_partial_state=True)
-        accelerate.state.GradientState._reset_state()
+        reset_accelerate()

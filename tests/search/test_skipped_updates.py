@@ -11,7 +11,7 @@ from torch.utils.data import DataLoader
 
 import autobatch
 from autobatch.testing import inject_oom
-from tests.checks import logged, weights
+from tests.checks import logged, reset_accelerate, weights
 from tests.distributed.wrapping import batch_for, build, no_sync
 from tests.rigs import referee
 from tests.search.test_real_loops import limit_of
@@ -136,8 +136,7 @@ def test_under_fsdp_a_missing_update_is_named(updates):
 
 def trained_inside_accumulate(disturb):
     accelerate = pytest.importorskip("accelerate")
-    accelerate.state.AcceleratorState._reset_state(reset_partial_state=True)
-    accelerate.state.GradientState._reset_state()
+    reset_accelerate()
     torch.manual_seed(0)
     accelerator, (net, optimizer) = accelerate.Accelerator(cpu=True, gradient_accumulation_steps=7), heavy()
     model, optimizer = accelerator.prepare(net, optimizer)
@@ -151,8 +150,7 @@ def trained_inside_accumulate(disturb):
     try:
         disturb(model, optimizer, step, torch.randn(9, 4, 16))
     finally:
-        accelerate.state.AcceleratorState._reset_state(reset_partial_state=True)
-        accelerate.state.GradientState._reset_state()
+        reset_accelerate()
     return weights(model)
 
 

@@ -31,7 +31,7 @@ class FirstSetup:
         self._module = SavedState(inventory, variables=rates, objects=SavedObjects(inventory))
         attributes = getattr(self._trainer.datamodule, "__dict__", {})
         things = [attributes, *(each for each in attributes.values() if isinstance(each, list | dict))]
-        datamodule = SavedVariables(things, long_ids=set(map(id, things)))
+        datamodule = SavedVariables.in_full(things)
         self._restorers += self._module.restore, partial(datamodule.restore, only_results=False)
         self.save_generators([])
 

@@ -18,10 +18,10 @@ def resized(trainer: Any, loaders: Any, batch_size: int, proportions: Proportion
         return combined_type(resized(trainer, loaders.iterables, batch_size, proportions), loaders._mode)
 
     def resize(path: Path, loader: Any) -> Any:
-        if isinstance(loader, combined_type):
-            return resized(trainer, loader, proportions.rows_of(path, batch_size), Proportions({}))
-        # One that was built from the updated attribute needs no rebuilding, and may not allow it.
         rows = proportions.rows_of(path, batch_size)
+        if isinstance(loader, combined_type):
+            return resized(trainer, loader, rows, Proportions({}))
+        # One that was built from the updated attribute needs no rebuilding, and may not allow it.
         return loader if _stated_size(loader) == rows else resize_loader(loader, rows)
 
     return map_with_paths(resize, loaders)

@@ -5,7 +5,6 @@ from __future__ import annotations
 import logging
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
-from functools import partial
 from typing import Any
 
 from autobatch.data.loaders import Proportions
@@ -83,16 +82,21 @@ class Sizer:
     def _own_calls_resized(self) -> Iterator[None]:
         """A schedule's length is often worked out from `len(self.train_dataloader())`."""
         source = self._loop._data_source
-        with ExitStack() as patches:
-            if self.batch_size is not None and source.is_module():
-                own_call = partial(self._own_call, getattr(source.instance, source.name))
-                # A plain function, which a copy of the module shares rather than take the Trainer along.
-                patches.enter_context(patched(source.instance, source.name, lambda *a, **k: own_call(*a, **k)))
-                patches.enter_context(patched(source, "dataloader", source.dataloader.__wrapped__))  # it calls that one
+        if self.batch_size is None or not source.is_module():
             yield
+            return
+        request = getattr(source.instance, source.name)
 
-    def _own_call(self, request: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
-        return request(*args, **kwargs) if args or kwargs else self._loaders(request)
+        # A plain function, which a copy of the module shares rather than take the Trainer along.
+        def own_call(*args: Any, **kwargs: Any) -> Any:
+            return request(*args, **kwargs) if args or kwargs else self._loaders(request)
+
+        # The source calls that method too, so it must not resize a second time.
+        with (
+            patched(source.instance, source.name, own_call),
+            patched(source, "dataloader", source.dataloader.__wrapped__),
+        ):
+            yield
 
     def _loaders(self, request: Callable[[], Any]) -> Any:
         loaders = self._with_own_size(request) if self.batch_size is None else request()

@@ -20,6 +20,7 @@ from autobatch.report import Report
 from autobatch.search.datasets import saved_data
 from autobatch.search.stages import search
 from autobatch.settings import SearchSettings, read_stored
+from autobatch.state.containers import refill
 from autobatch.state.optimizers import as_optimizers
 from autobatch.state.rng import RandomGenerators
 from autobatch.step.undecorated import UndecoratedStep
@@ -100,9 +101,7 @@ def set_up_undone(trainer: Any) -> Iterator[None]:
 def _put_rates_back(trainer: Any, saved_groups: list[dict[str, Any]]) -> None:
     """By position, since Accelerate's `prepare` gives the optimizer new groups, and under FSDP new weights."""
     for group, saved in zip(trainer.optimizer.param_groups, saved_groups, strict=False):
-        weights = group["params"]
-        group.clear()
-        group.update(saved, params=weights)
+        refill(group, {**saved, "params": group["params"]})
 
 
 def checked_loader(trainer: Any, old_length: int | None, make: Callable[[], Any]) -> Any:

@@ -192,7 +192,7 @@ def _allowed(cache: Cache | None, runner: TrialRunner, settings: SearchSettings,
 def _confirm_cached(
     stored: Report | None, runner: TrialRunner, settings: SearchSettings, coordinator: Coordinator
 ) -> Report | None:
-    """The cache's answer, if memory has not grown since and one trial of it passes."""
+    """The cache's answer, if one trial of it passes, and there is no more room than there was."""
     limit, runner.measurements = limit_of(runner, settings), []
     if stored and stored.limit_bytes and limit and stored.limited_by in ("device_memory", "host_memory"):
         # On a CPU, a limit that nothing reports shows only on being tested.
@@ -204,12 +204,20 @@ def _confirm_cached(
     runner.step.batches_per_update = min(steps or settings.accumulation_steps, 2)
     if not batch_size or run_together(runner, settings, limit, batch_size, coordinator).failure is not None:
         return None
-    if coordinator.all_reduce_max(not runner.measurements[0].fits)[0]:
+    has_shrunk = stored is not None and _needs_less_now(stored, runner.measurements[0].usage.peak_bytes)
+    if coordinator.all_reduce_max(has_shrunk or not runner.measurements[0].fits)[0]:
         return None
     report = stored or build_report(runner, settings, Answer(batch_size, "other_rank", limit), {}, 1)
     note = f"The size is from the cache at {settings.cache}, and was confirmed by running it."
     trials = [each.as_trial() for each in runner.measurements]
     return report.model_copy(update={"trials": trials, "notes": [*report.notes, note]})
+
+
+def _needs_less_now(stored: Report, peak_bytes: int | None) -> bool:
+    """The key misses what a flag decides, such as activation checkpointing or autocast inside the step."""
+    before = [each.peak_bytes for each in stored.trials if each.batch_size == stored.batch_size and each.peak_bytes]
+    could_grow = stored.limited_by not in ("data", "default_ceiling", "max_batch_size", "start")
+    return could_grow and peak_bytes is not None and peak_bytes * _MORE_ROOM < min(before, default=0)
 
 
 def _try_remedies(

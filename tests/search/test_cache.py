@@ -8,6 +8,7 @@ from torch import nn
 from torch.utils.data import DataLoader
 
 import autobatch
+from autobatch.memory.backends import memory_of
 from autobatch.testing import inject_oom
 from tests.checks import logged
 from tests.distributed.test_guard import on_rank
@@ -48,6 +49,20 @@ def test_an_answer_from_a_crowded_device_is_not_kept_once_there_is_room(tmp_path
             sizes.append(autobatch.tune(work.model, work.loader(), cache=tmp_path / "c"))
     assert [is_hit(report) for report in sizes] == [False, True, False]
     assert sizes[2].batch_size > 1.9 * sizes[0].batch_size
+
+
+def test_a_hit_that_now_needs_far_less_is_replaced(tmp_path):
+    model = nn.Sequential(*(nn.Sequential(nn.Linear(16, 256), nn.GELU(), nn.Linear(256, 16)) for _ in range(4)))
+
+    def tune():
+        return autobatch.tune(model, DataLoader(torch.ones(20_000, 16)), memory_limit=limit, cache=tmp_path / "c")
+
+    limit = memory_of(torch.device("cpu")).in_use_bytes() + 16 * 2**20
+    before = [tune(), tune()]
+    autobatch.checkpoint_activations(model)
+    after = [tune(), tune()]
+    assert list(map(is_hit, before + after)) == [False, True, False, True]
+    assert after[0].batch_size > 1.5 * before[0].batch_size
 
 
 def test_whatever_changes_memory_changes_the_key(tmp_path):

@@ -17,6 +17,7 @@ from autobatch.patching import patched
 from autobatch.step.losses import loss_in
 
 LossFunction = Callable[[Any, Any], Tensor]
+_TARGET_NAMES = ("target", "targets", "label", "labels")
 
 
 class InferredCall:
@@ -40,14 +41,27 @@ class InferredCall:
             return self._loss_fn(output, target)
         if (loss := loss_in(output)) is not None or not self._is_training:
             return loss
-        self.stand_in, loss = _stand_in(output, target, classes)
-        return loss
+        outputs = [tensor for tensor in tensors_in(output) if tensor.is_floating_point()]
+        if not outputs:
+            raise _cannot_infer(None, f"the model's output, a {type(output).__name__}, holds no float tensor")
+        outputs = [tensor for tensor in outputs if tensor.requires_grad] or outputs
+        if terms := [tensor for tensor in outputs if not tensor.ndim and self._takes_target(len(args) - 1)]:
+            return sum(terms[1:], terms[0])
+        self.stand_in, loss = _stand_in(outputs[0], target, classes)
+        return sum((tensor.sum() for tensor in outputs[1:]), loss)  # so that backward reaches every head
+
+    def _takes_target(self, position: int) -> bool:
+        names = list(_signature(self._model).parameters)
+        return 0 < position < len(names) and names[position] in _TARGET_NAMES
 
     def _arguments(self, batch: Any) -> tuple[tuple[Any, ...], dict[str, Any], Any]:
         """The model's arguments and the target."""
         fields = tuple(batch) if isinstance(batch, list | tuple) and not _is_samples(batch) else (batch,)
         readings = [(fields[:-1], fields[-1])] if len(fields) > 1 else []
-        if self._loss_fn is None:
+        if self._loss_fn is None and self._takes_target(len(fields) - 1):
+            # A model may do far less without its optional target, such as predict only the last token.
+            readings.insert(0, (fields, fields[-1]))
+        elif self._loss_fn is None:
             readings.append((fields, None))
         elif not readings:
             raise _cannot_infer(batch, "loss_fn= needs (input, target) batches")
@@ -135,10 +149,7 @@ def _classes_needed(target: Any) -> int | None:
     return highest + 1 if lowest >= 0 or lowest == -100 else None
 
 
-def _stand_in(output: Any, target: Any, classes: int | None) -> tuple[str, Tensor]:
-    scores = next((tensor for tensor in tensors_in(output) if tensor.is_floating_point()), None)
-    if scores is None:
-        raise _cannot_infer(None, f"the model's output, a {type(output).__name__}, holds no float tensor")
+def _stand_in(scores: Tensor, target: Any, classes: int | None) -> tuple[str, Tensor]:
     if classes is not None and scores.ndim == target.ndim + 1:
         if scores.shape[:-1] == target.shape and scores.shape[-1] >= classes:
             return "cross-entropy", functional.cross_entropy(scores.flatten(0, -2), target.flatten())

@@ -71,6 +71,40 @@ def test_infers_the_call_and_names_its_stand_ins(model, dataset, stand_in):
     assert "AdamW" in str(report.notes)
 
 
+class LanguageModel(nn.Module):
+    """Without targets it predicts only the last token."""
+
+    def __init__(self):
+        super().__init__()
+        self.embedding, self.head = nn.Embedding(500, 8), nn.Linear(8, 500)
+
+    def forward(self, tokens, targets=None):
+        if targets is None:
+            return self.head(self.embedding(tokens[:, -1:])), None
+        logits = self.head(self.embedding(tokens))
+        return logits, F.cross_entropy(logits.flatten(0, 1), targets.flatten())
+
+
+def test_a_model_that_takes_its_targets_gets_them():
+    model, tokens = LanguageModel(), torch.randint(500, (40, 64))
+    loader = DataLoader(TensorDataset(tokens, tokens))
+    inferred, written = autobatch.tune(model, loader), autobatch.tune(model, loader, step=lambda b: model(*b)[1])
+    assert inferred.breakdown.activations_bytes >= written.breakdown.activations_bytes > 40 * 64 * 500 * 4
+    assert "stand-in" not in str(inferred.notes)
+
+
+@pytest.mark.parametrize("first", [lambda x: x, torch.Tensor.detach, torch.mean])
+def test_the_stand_in_reaches_every_head(first):
+    class Heads(nn.ModuleList):
+        def forward(self, inputs):
+            return {"out": first(self[0](inputs)), "auxiliary": self[1](inputs)}
+
+    model, reached = Heads([nn.Linear(4, 3), nn.Linear(4, 3)]), []
+    model[1].weight.register_hook(lambda _: reached.append(True))
+    assert autobatch.find_batch_size(model, DataLoader(X)) == 40
+    assert reached
+
+
 def test_a_hugging_face_model_uses_its_own_loss_in_training_mode():
     work = language_model("gpt2", 16, n_layer=1, n_embd=16, n_head=2, vocab_size=500)
     modes = set()

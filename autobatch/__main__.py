@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import argparse
 import sys
+import traceback
 from collections.abc import Sequence
 from typing import NoReturn
 
@@ -53,7 +54,7 @@ def _parser() -> _Parser:
 
 
 def main(arguments: Sequence[str] | None = None) -> int:
-    """The exit status is 0 if a batch fits, 1 if none does, and 2 for a mistake."""
+    """The exit status is 0 if a batch fits, 1 if none does, and 2 for a mistake or an error."""
     options = _parser().parse_args(arguments)
     from autobatch.integrations.transformers.command import run_estimate
 
@@ -61,6 +62,9 @@ def main(arguments: Sequence[str] | None = None) -> int:
         return run_estimate(options)
     except AutobatchError as error:
         print(f"autobatch: {error}", file=sys.stderr)
+        return 2
+    except Exception:  # Python's own status would be 1, which a script would take for "nothing fits"
+        traceback.print_exc()
         return 2
 
 

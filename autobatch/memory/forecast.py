@@ -9,7 +9,7 @@ from __future__ import annotations
 from collections import Counter, defaultdict
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
-from itertools import accumulate
+from itertools import accumulate, pairwise
 from typing import NamedTuple
 
 LARGEST_BATCH_SIZE = 2**31 - 1
@@ -139,6 +139,15 @@ def line_through(peaks: Mapping[int, int]) -> Forecast | None:
     return Forecast([Curve(high - slope * large, slope)]) if slope > 0 else None
 
 
+def lines_through(peaks: Sequence[tuple[int, int]]) -> Forecast:
+    """A line from each size and its peak to the next. One that is steeper than the last holds only for a while."""
+    lines = []
+    for (small, low), (large, high) in pairwise(peaks):
+        slope = max(high - low, 0) / (large - small)
+        lines.append(Curve(high - slope * large, slope))
+    return Forecast([line for line in lines if line.per_sample <= lines[-1].per_sample])
+
+
 def comparable(traces: Mapping[int, Trace]) -> list[int]:
     """The largest few batch sizes whose steps ran the same operators as the largest, in rising order."""
     sizes = sorted(traces)
@@ -157,6 +166,11 @@ def fit(traces: Mapping[int, Trace]) -> Forecast | None:
         amounts = {size: [traces[size].events[i].nbytes for i in groups[size].get(key, ())] for size in sizes}
         curves.update(zip(indices, _fit_group(amounts, is_scratch=key[1]), strict=True))
     return _assemble(reference, curves)
+
+
+def peak_of(trace: Trace) -> int:
+    """That of a later step at the trace's own size."""
+    return int(_assemble(trace, dict(enumerate(Curve(event.nbytes) for event in trace.events))).peak_bytes(0))
 
 
 def _allocations_by_operator(trace: Trace) -> dict[tuple[int, bool], list[int]]:

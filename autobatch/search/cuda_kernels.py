@@ -17,13 +17,15 @@ from torch.utils.hooks import RemovableHandle
 
 from autobatch.data.structure import map_leaves
 from autobatch.memory.storages import dense_parts
+from autobatch.patching import patched
 from autobatch.torch_internals import efficient_attention, flash_attention, inside_backward, is_fake
 
 _HALF = (torch.float16, torch.bfloat16)
 # CUDA's autocast runs these in float32, and the CPU's does not.
-_FLOAT32 = {"softmax", "log_softmax", "layer_norm", "group_norm", "rms_norm", "norm", "sum", "cumsum"}
-_FLOAT32 |= {"pow", "__pow__", "exp", "log", "rsqrt", "softplus"}
-_BIAS_ALIGNMENT, _LARGEST_FLASH_HEAD = 8, 256
+_FLOAT32 = {"softmax", "log_softmax", "logsumexp", "layer_norm", "group_norm", "rms_norm", "norm", "normalize"}
+_FLOAT32 |= {"sum", "cumsum", "cumprod", "pow", "__pow__", "exp", "expm1", "log", "log1p", "rsqrt", "reciprocal"}
+_FLOAT32 |= {"softplus", "cosine_similarity", "interpolate"}
+_BIAS_ALIGNMENT, _LARGEST_FLASH_HEAD, _EFFICIENT_ALIGNMENT_BYTES = 8, 256, 16
 
 
 @contextmanager
@@ -41,8 +43,19 @@ def as_on_cuda() -> Iterator[None]:
         _CudaKernels(),
         inside_backward(_CudaKernels),
         updates_as_on_cuda(),
+        _without_mkldnn(),
     ):
         yield
+
+
+@contextmanager
+def _without_mkldnn() -> Iterator[None]:
+    """On fake tensors, its LSTM reports none of what it keeps for backward."""
+    was_enabled, torch.backends.mkldnn.enabled = torch.backends.mkldnn.enabled, False  # type: ignore[assignment]
+    try:
+        yield
+    finally:
+        torch.backends.mkldnn.enabled = was_enabled
 
 
 def updates_as_on_cuda() -> RemovableHandle:
@@ -70,6 +83,10 @@ class _CudaKernels(TorchFunctionMode):
             args = tuple(map(_on_cpu, args))
         if func is functional.scaled_dot_product_attention:
             return _attention(*args, **kwargs)
+        if func is functional.multi_head_attention_forward:
+            # A mode is off inside what it redirects. With this one on again, the function must not hand itself back.
+            with self, patched(functional, "has_torch_function", lambda _: False):
+                return func(*args, **kwargs)
         if func is functional.dropout and kwargs["training"] and 0 < kwargs["p"] < 1 and not kwargs["inplace"]:
             return torch.native_dropout(args[0], kwargs["p"], True)[0]
         if not torch.is_autocast_enabled("cpu"):
@@ -106,9 +123,9 @@ def _attention(
         dtype = torch.get_autocast_dtype("cpu")
         query, key, value = (each.to(dtype) for each in (query, key, value))
         attn_mask = attn_mask.to(dtype) if attn_mask is not None and attn_mask.is_floating_point() else attn_mask
-    if query.ndim == 4 and attn_mask is None and query.dtype in _HALF and query.shape[-1] <= _LARGEST_FLASH_HEAD:
+    if attn_mask is None and _suits_flash(query, value):
         return flash_attention(query, key, value, dropout_p, is_causal)
-    if query.ndim != 4 or query.shape[1] != key.shape[1] or query.dtype == torch.float64:
+    if not _suits_efficient(query, value):
         with torch.nn.attention.sdpa_kernel(torch.nn.attention.SDPBackend.MATH):
             return functional.scaled_dot_product_attention(
                 query, key, value, attn_mask, dropout_p, is_causal, **options
@@ -119,3 +136,14 @@ def _attention(
             bias = functional.pad(bias, (0, extra))[..., :-extra]
         bias = bias.expand(*query.shape[:-1], key.shape[-2])
     return efficient_attention(query, key, value, bias, dropout_p, is_causal)
+
+
+def _suits_flash(query: Tensor, value: Tensor) -> bool:
+    has_right_heads = query.ndim == 4 and query.shape[-1] == value.shape[-1] <= _LARGEST_FLASH_HEAD
+    return has_right_heads and query.dtype in _HALF and torch.backends.cuda.flash_sdp_enabled()
+
+
+def _suits_efficient(query: Tensor, value: Tensor) -> bool:
+    is_aligned = not any(each.shape[-1] * each.itemsize % _EFFICIENT_ALIGNMENT_BYTES for each in (query, value))
+    has_right_heads = query.ndim == 4 and query.shape[1] == value.shape[1] and is_aligned
+    return has_right_heads and query.dtype != torch.float64 and torch.backends.cuda.mem_efficient_sdp_enabled()

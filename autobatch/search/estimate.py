@@ -25,7 +25,7 @@ from autobatch.report import Breakdown, Report
 from autobatch.report.advice import Evidence, advise
 from autobatch.search.cuda_kernels import as_on_cuda
 from autobatch.search.reporting import MODULES_NAMED, highest_curves, nothing_fits
-from autobatch.search.shapes import ShapeTracer
+from autobatch.search.shapes import CudaTracer, ShapeTracer
 from autobatch.settings import Count, SearchSettings, Settings
 from autobatch.state.optimizers import as_optimizers, state_of
 from autobatch.state.rng import RandomGenerators
@@ -40,6 +40,7 @@ from autobatch.units import format_bytes
 CONTEXT_BYTES, NCCL_BYTES = 600 * 2**20, 400 * 2**20
 # Shares of the tensors' peak to allow for fragmentation. The first is taken at which the simulated allocator agrees.
 _FRAGMENTATION = [percent / 100 for percent in range(3, 52, 2)]
+_UNSIMULATED_FRAGMENTATION = 0.1
 _SIZES = (2, 3, 5)
 
 
@@ -90,7 +91,7 @@ def estimate(
     for name, maker in (("build", build), ("optimizer", optimizer)):
         if not callable(maker) or isinstance(maker, nn.Module):
             raise InvalidArgumentError(f"{name} must be a function that makes one, not a {type(maker).__name__}.")
-    source, tracer = source_of([batch], ScanOptions(0)), ShapeTracer(fake_mode := fake_tensor_mode())
+    source, tracer = source_of([batch], ScanOptions(0)), CudaTracer(fake_mode := fake_tensor_mode())
     with ExitStack() as stack:
         stack.callback(RandomGenerators([]).save())
         stack.callback(current_trial.reset, current_trial.set(TrialRun()))
@@ -117,9 +118,16 @@ def estimate(
 
         tracer.hold([*model.parameters(), *model.buffers()])
         held_bytes = tracer.held_bytes
-        forecast = tracer.forecast(model, run, [size * multiple_of for size in _SIZES], whole.end_trial)
+        sizes = [size * multiple_of for size in _SIZES]
+        forecast = tracer.forecast(model, run, sizes, whole.end_trial)
+        forecast = forecast or tracer.forecast_from_peaks(
+            model, run, sizes[0], whole.end_trial, settings.limit_bytes(None) or 0
+        )
         if forecast is None:
-            raise InvalidArgumentError("The step runs other operators at each batch size, so no forecast can be made.")
+            raise InvalidArgumentError(
+                "The step runs other operators at each batch size, and too many to trace it at a large one. Measure it "
+                "with autobatch.tune."
+            )
         parts = Breakdown(
             parameters_bytes=local_bytes(model.parameters()),
             gradients_bytes=local_bytes(trained),
@@ -172,7 +180,7 @@ def _report(
     tensors = replace(forecast, curves=[curve.plus(Curve(buckets)) for curve in forecast.curves])
     budget, highest = settings.budget_bytes(limit) or 0, highest_curves(tensors)
     fits = cache(lambda size: would_fit(forecast.moves, size, budget - outside - buckets - held_bytes))
-    for fragmentation in _FRAGMENTATION:
+    for fragmentation in _FRAGMENTATION if forecast.moves else [_UNSIMULATED_FRAGMENTATION]:
         curves = [Curve(outside).plus(curve, 1 + fragmentation) for curve in highest]
         largest = settings.round_down(Forecast(curves).largest_batch_size(budget))
         batch_size = min(largest, settings.round_down(settings.max_batch_size or largest))

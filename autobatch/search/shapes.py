@@ -5,6 +5,7 @@ from __future__ import annotations
 import gc
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager, nullcontext
+from itertools import count
 from typing import Any
 
 import torch
@@ -31,6 +32,7 @@ from autobatch.torch_internals import (
 
 # Results up to these sizes are really worked out, so that a step can branch on its masks, lengths and random draws.
 _MOST_REAL_FLOATS, _MOST_REAL_INTEGERS = 2**10, 2**25
+_LARGEST_CARD_BYTES, _MOST_OPERATORS = 2**38, 100_000
 _NEEDS_VALUES = ("DataDependentOutputException", "DynamicOutputShapeException")
 
 
@@ -69,16 +71,36 @@ class ShapeTracer(StorageCounter):
         for size in sizes:
             if len(traces) == 2 and _grow_in_proportion(traces):
                 break
-            reset()
-            gc.collect()
-            self.trace = traces[size] = Trace(self.held_bytes)
-            try:
-                with garbage_collection_paused(), modules_labelled(model, self.labelled), self.watch():
-                    run(size)
-            finally:
-                self.trace = None
-            traces[size].drop_idle_operators()
+            traces[size] = self._trace(model, run, size, reset)
         return forecast.fit(traces)
+
+    def forecast_from_peaks(
+        self, model: nn.Module, run: Callable[[int], None], size: int, reset: Callable[[], None], limit_bytes: int
+    ) -> Forecast | None:
+        """For a step that loops over rows or chunks, and so runs other operators at each size. Doubles from `size`."""
+        peaks: list[tuple[int, int]] = []
+        for doubled in (size << power for power in count()):
+            trace = self._trace(model, run, doubled, reset)
+            peaks.append((doubled, peak := forecast.peak_of(trace)))
+            # The last line is extended, which is right only once activations outweigh the rest, or no card is as large.
+            may_extend = len(peaks) > 1 and peak >= min(4 * peaks[0][1], max(limit_bytes, _LARGEST_CARD_BYTES))
+            if may_extend and (peak > limit_bytes or len(trace.operators) > _MOST_OPERATORS / 10):
+                break
+            if len(peaks) > 1 and len(trace.operators) > _MOST_OPERATORS:
+                return None
+        return forecast.lines_through(peaks)
+
+    def _trace(self, model: nn.Module, run: Callable[[int], None], size: int, reset: Callable[[], None]) -> Trace:
+        reset()
+        gc.collect()
+        self.trace = trace = Trace(self.held_bytes)
+        try:
+            with garbage_collection_paused(), modules_labelled(model, self.labelled), self.watch():
+                run(size)
+        finally:
+            self.trace = None
+        trace.drop_idle_operators()
+        return trace
 
     def watch(self) -> OperatorMode:
         return OperatorMode(self._run, sees_shards=True)
@@ -121,6 +143,15 @@ class ShapeTracer(StorageCounter):
                 "and an estimate has only shapes. Give it a step without that line, or measure with autobatch.tune."
             ) from None
         return operator(*args, **kwargs) if not has_fakes and all(map(_is_small, tensors_among(result))) else result
+
+
+class CudaTracer(ShapeTracer):
+    """Also counts the one large temporary that is inside a common kernel: CUDA's backward of softmax."""
+
+    def _run(self, operator: Any, args: Any, kwargs: dict[str, Any]) -> Any:
+        if name_of_operator(operator) == "_softmax_backward_data":
+            _held_meanwhile = super()._run(torch.ops.aten.mul.Tensor, args[:2], {})
+        return super()._run(operator, args, kwargs)
 
 
 def _grow_in_proportion(traces: dict[int, Trace]) -> bool:

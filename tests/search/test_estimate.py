@@ -4,16 +4,20 @@ import json
 import random
 import subprocess
 import sys
+from contextlib import nullcontext
+from functools import partial
 
 import pytest
 import torch
 import torch.distributed as dist
 from torch import nn
 from torch.nn import functional as F
+from torch.nn.attention import SDPBackend, sdpa_kernel
 
 import autobatch
 from autobatch.__main__ import main
-from tests.rigs import referee
+from autobatch.search.estimate import CONTEXT_BYTES
+from tests.rigs import card, referee
 from tests.rigs.pool import ROOT
 
 GiB = 2**30
@@ -64,6 +68,67 @@ def test_attention_keeps_no_matrix_of_scores():
 
     report = estimate(lambda: nn.Linear(4096, 4096), step=attend)
     assert report.batch_size > 100  # one matrix of 32,768 tokens would take 4 GiB
+
+
+def attention(key_width, value_width, backend=None):
+    def attend(model, batch):
+        heads = model(batch).unflatten(-1, (8, -1)).transpose(1, 2)
+        keys, values = (heads[..., :width].contiguous() for width in (key_width, value_width))
+        with sdpa_kernel(backend) if backend else nullcontext():
+            return F.scaled_dot_product_attention(keys, keys, values)
+
+    return attend
+
+
+def in_chunks(model, batch):
+    return torch.stack([model(chunk).repeat(1, 20).exp().sum() for chunk in batch.flatten(0, 1).split(700)])
+
+
+# For each: the model, what is computed with it, and whether that is under autocast.
+KERNELS = {
+    "encoder layer": (partial(nn.TransformerEncoderLayer, 512, 8, batch_first=True), nn.Module.__call__, True),
+    "attention weights": (partial(nn.MultiheadAttention, 512, 8, batch_first=True), lambda m, x: m(x, x, x)[0], True),
+    "narrower values": (partial(nn.Linear, 512, 768), attention(96, 64), True),
+    "unaligned heads": (partial(nn.Linear, 512, 512), attention(50, 50), False),
+    "chosen backend": (partial(nn.Linear, 512, 512), attention(64, 64, SDPBackend.MATH), True),
+    "loop over chunks": (partial(nn.Linear, 512, 512), in_chunks, False),
+}
+
+
+@pytest.mark.slow
+@pytest.mark.cuda
+@pytest.mark.parametrize("name", KERNELS)
+def test_the_peak_is_that_of_the_kernels_which_cuda_chooses(name):
+    build, forward, is_mixed = KERNELS[name]
+
+    def step(model, batch):
+        with torch.autocast("cuda", torch.bfloat16, enabled=is_mixed):
+            return forward(model, batch).float().square().mean()
+
+    report = autobatch.estimate(build, torch.zeros(2, 1024, 512), step=step, memory_limit="3GiB")
+    card.fresh()
+    torch.cuda.reset_peak_memory_stats()
+    before = torch.cuda.memory_allocated()
+    step(build().cuda(), torch.zeros(report.batch_size, 1024, 512, device="cuda")).backward()
+    estimated = report.peak_bytes - report.breakdown.unused_reserved_bytes
+    share = estimated / (torch.cuda.max_memory_allocated() - before)
+    assert 0.9 < share < 1.15, share
+
+
+def test_a_recurrent_layers_gates_are_counted():
+    build, batch = partial(nn.LSTM, 256, 256, batch_first=True), torch.zeros(2, 16, 256)
+    report = autobatch.estimate(build, batch, memory_limit="4GiB", step=lambda model, x: model(x)[0].mean())
+    assert report.breakdown.activations_bytes / report.batch_size > 6 * batch[0].nbytes
+    assert torch.backends.mkldnn.enabled
+
+
+def test_a_step_that_loops_over_rows_is_traced_at_growing_sizes():
+    def looping(model, batch):
+        return sum(model(row).exp().mean() for row in batch)
+
+    report = autobatch.estimate(partial(nn.Linear, 8, 1024), torch.ones(2, 2**14, 8), step=looping, memory_limit="2GiB")
+    assert report.breakdown.activations_bytes / report.batch_size == pytest.approx(2**14 * 1024 * 4, rel=0.02)
+    assert 0.85 < report.peak_bytes / (2 * GiB - CONTEXT_BYTES) < 0.95
 
 
 def test_a_tensor_for_each_pair_of_rows_is_seen_to_grow_faster():
@@ -129,6 +194,21 @@ def test_the_command(folder, capsys):
 def test_a_mistake_gets_one_line(arguments, folder, capsys):
     assert main(["estimate", *[str(folder)] * (len(arguments) - 1), *arguments]) == 2
     assert capsys.readouterr().err.count("\n") == 1
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    ("config", "status", "text"),
+    [
+        ({"model_type": "roberta", "max_position_embeddings": 514}, 0, "(RobertaForMaskedLM): 512 tokens"),
+        ({"model_type": "whisper"}, 2, "no language model"),
+        ({"model_type": "t5", "num_layers": 1, "pad_token_id": None}, 2, "Traceback"),
+    ],
+)
+def test_the_command_on_other_kinds_of_model(config, status, text, tmp_path, capsys):
+    (tmp_path / "config.json").write_text(json.dumps({"num_hidden_layers": 1, **config}))
+    assert main(["estimate", str(tmp_path)]) == status
+    assert text in "".join(capsys.readouterr())
 
 
 @pytest.mark.parametrize(("arguments", "status"), [(["--help"], 0), (["gpt2", "--gpus", "two"], 2)])

@@ -75,17 +75,20 @@ class _Job:
             raise InvalidArgumentError(
                 f"No config could be read for {options.model!r}: {str(error).splitlines()[0]}"
             ) from None
-        config.use_cache, self.can_checkpoint = False, True
+        config.use_cache = config.get_text_config().use_cache = False
         classes = {task: getattr(self._transformers, f"AutoModelFor{task}") for task in _TASKS}
         tasks = [task for task, auto in classes.items() if type(config) in auto._model_mapping]
-        if not tasks:
+        if not tasks or (config.is_encoder_decoder and "Seq2SeqLM" not in tasks):  # as Whisper, whose decoder is one
             raise InvalidArgumentError(
                 f"A {config.model_type} is no language model or image classifier. Call autobatch.estimate from Python."
             )
         is_encoder = "MaskedLM" in tasks and "Seq2SeqLM" not in tasks and not getattr(config, "is_decoder", False)
         self._task = "MaskedLM" if is_encoder else tasks[0]
         self._auto = classes[self._task]
-        most = getattr(config.get_text_config(), "max_position_embeddings", None)
+        with torch.device("meta"):
+            model = self._auto.from_config(config)
+        self._name, self.can_checkpoint = type(model).__name__, bool(model.supports_gradient_checkpointing)
+        most = _most_tokens(model)
         if most and (options.sequence_length or 0) > most:
             raise InvalidArgumentError(
                 f"--sequence-length {options.sequence_length} is more than the {most} that this model takes."
@@ -95,7 +98,7 @@ class _Job:
     def __str__(self) -> str:
         options, sample = self.options, "images" if self._task == "ImageClassification" else f"{self._length} tokens"
         training = f"LoRA of rank {options.lora}" if options.lora else "all weights trained"
-        return f"{options.model}: {sample}, {options.dtype}, {options.optimizer}, {training}"
+        return f"{options.model} ({self._name}): {sample}, {options.dtype}, {options.optimizer}, {training}"
 
     def report(self, **changes: Any) -> Report:
         options = Namespace(**vars(self.options) | changes)
@@ -114,7 +117,6 @@ class _Job:
 
     def _build(self, options: Namespace) -> nn.Module:
         model: nn.Module = self._auto.from_config(self._config, dtype=self._dtype)
-        self.can_checkpoint = bool(model.supports_gradient_checkpointing)
         if options.checkpointing:
             checkpoint_activations(model)
         if options.lora:
@@ -137,6 +139,15 @@ class _Job:
     def _step(self, model: nn.Module, batch: dict[str, torch.Tensor]) -> Any:
         with torch.autocast("cuda", torch.bfloat16, enabled=self.options.dtype == "mixed"):
             return model(**batch).loss
+
+
+def _most_tokens(model: Any) -> int | None:
+    for name, module in model.named_modules():
+        # RoBERTa and its kin count positions from just after the padding index.
+        if name.endswith("position_embeddings") and getattr(module, "padding_idx", None) is not None:
+            return int(module.num_embeddings - module.padding_idx - 1)
+    most: int | None = getattr(model.config.get_text_config(), "max_position_embeddings", None)
+    return most if most and most > 0 else None
 
 
 def _imported(name: str) -> Any:

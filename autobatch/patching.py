@@ -1,11 +1,11 @@
-"""Replacing an attribute for a while."""
+"""Replacing an attribute, or changing a setting of the whole process, for a while."""
 
 from __future__ import annotations
 
 import functools
 import threading
-from collections.abc import Callable
-from contextlib import ExitStack
+from collections.abc import Callable, Hashable, Iterator
+from contextlib import ExitStack, contextmanager
 from itertools import count
 from typing import Any
 from weakref import WeakSet
@@ -16,6 +16,7 @@ _ABSENT = object()
 _lock = threading.RLock()
 _active: WeakSet[patched] = WeakSet()  # weak, so that a patch that is never ended keeps no model alive
 _order = count()
+_undos: dict[Hashable, dict[int, Callable[[], object]]] = {}  # for each setting, in the order of its changes
 
 
 class patched:
@@ -40,6 +41,23 @@ class patched:
                 self._attributes.pop(self._name, None)
             else:
                 self._attributes[self._name] = self._before
+
+
+@contextmanager
+def changed_setting(name: Hashable, change: Callable[[], Callable[[], object]]) -> Iterator[None]:
+    """`change()` makes the change and returns what undoes it. As with patches, changes may end in any order."""
+    with _lock:
+        undos, position = _undos.setdefault(name, {}), next(_order)
+        undos[position] = change()
+    try:
+        yield
+    finally:
+        with _lock:
+            undo = undos.pop(position)
+            if later := [each for each in undos if each > position]:
+                undos[later[0]] = undo  # its own would bring this change back
+            else:
+                undo()
 
 
 def wrap(patches: ExitStack, owner: object, name: str, wrapper: Callable[..., Any]) -> None:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import logging
 from collections.abc import Callable, Iterable
 from functools import partial
 from typing import Any, Literal, TypeVar
@@ -15,12 +16,13 @@ from autobatch.distributed.model import WrappedModel
 from autobatch.guard.function import GuardedStep, Recipe
 from autobatch.settings import GuardSettings
 from autobatch.state.optimizers import as_optimizers
-from autobatch.step.base import InferStep, Step
+from autobatch.step.base import InferStep, Step, runs_later
 from autobatch.step.custom import CustomStep
 from autobatch.step.train import TrainStep
 from autobatch.step.update import Update
 from autobatch.step.weights import Weight
 
+logger = logging.getLogger("autobatch")
 Result = TypeVar("Result")
 Decorator = Callable[[Callable[..., Result]], GuardedStep[Result]]
 
@@ -133,4 +135,13 @@ def _decorator(make_step: Callable[..., Step], subjects: list[Any], arguments: d
     recipe = Recipe(make_step, subjects, GuardSettings.among(arguments), Splitter(arguments["split"]).split)
     if not any(isinstance(subject, str) for subject in subjects):  # a mistake should show where it was made
         make_step(None, *subjects)
-    return lambda function: GuardedStep(function, recipe)
+
+    def decorate(function: Callable[..., Result]) -> GuardedStep[Result]:
+        if runs_later(function):
+            logger.warning(
+                "A generator's or an async function's code runs only after the call has returned, so the decorator "
+                "neither guards it nor turns its gradients off. Decorate a plain function of one batch, and call that."
+            )
+        return GuardedStep(function, recipe)
+
+    return decorate

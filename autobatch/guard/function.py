@@ -21,6 +21,7 @@ from autobatch.data.micro_batches import Split
 from autobatch.errors import InvalidArgumentError
 from autobatch.guard.loop import Guard
 from autobatch.guard.policy import MicroBatchPolicy, Stats
+from autobatch.guard.turns import Turn
 from autobatch.settings import GuardSettings
 from autobatch.step.base import Step
 from autobatch.strategies.plan import Strategy
@@ -48,6 +49,7 @@ class GuardedStep(Generic[Result]):
         functools.update_wrapper(self, function, updated=())
         self._function, self._recipe, self._owner = function, recipe, owner
         self._name: str | None = None
+        self._takes_self = owner is None and _first_parameter(function) == "self"
         self._policy = MicroBatchPolicy()
         self._guard: Guard | None = None
         self._subjects: list[Any] = []
@@ -57,14 +59,19 @@ class GuardedStep(Generic[Result]):
 
     def __get__(self, instance: object, _: type | None = None) -> GuardedStep[Result]:
         """On a method, each instance gets a step of its own."""
-        if instance is None or self._name is None:
+        if instance is None or not (self._name or self._takes_self):
             return self
+        if not hasattr(instance, "__dict__"):
+            raise InvalidArgumentError(
+                f"A decorated method keeps its state on the instance, but {type(instance).__name__} has only slots. "
+                "Add '__dict__' to them, or decorate a function."
+            )
         steps = vars(instance).get("_autobatch_steps")
         if not steps or next(iter(steps.values()))._owner is not instance:  # a shallow copy has the original's
             steps = vars(instance)["_autobatch_steps"] = _BoundSteps()
         if self not in steps:
             steps[self] = GuardedStep(self._function.__get__(instance), self._recipe, instance)
-            steps[self]._name = self._name
+            steps[self]._name = self._name or self._function.__name__
         bound: GuardedStep[Result] = steps[self]
         return bound
 
@@ -72,6 +79,9 @@ class GuardedStep(Generic[Result]):
         if torch.compiler.is_dynamo_compiling():  # a recovery cannot run inside compiled code
             outside: Result = torch.compiler.disable(self._call_outside_compiled_code)(*args, **kwargs)
             return outside
+        # Another decorator's wrapper passes the instance itself, and so does `Base.step(self, batch)`.
+        if self._takes_self and args and (args[1:] or kwargs) and hasattr(args[0], "__dict__"):
+            return self.__get__(args[0])(*args[1:], **kwargs)
         batch, args = (args[0], args[1:]) if args else (self._pop_batch(kwargs), ())
         subjects = self._recipe.subjects
         if str in map(type, subjects):
@@ -81,7 +91,9 @@ class GuardedStep(Generic[Result]):
             step = self._recipe.make_step(self._function, *subjects)
             step.owner = self._owner
             self._guard, self._subjects = Guard(step, self._recipe.settings, self._recipe.split, self._policy), subjects
-        result: Result = self._guard.run(batch, args, kwargs)
+        guard = self._guard
+        with Turn(guard.step, self):
+            result: Result = guard.run(batch, args, kwargs)
         return result
 
     def _call_outside_compiled_code(self, *args: Any, **kwargs: Any) -> Result:
@@ -93,8 +105,8 @@ class GuardedStep(Generic[Result]):
         return self(*args, **kwargs)
 
     def _pop_batch(self, kwargs: dict[str, Any]) -> Any:
-        name = next(iter(inspect.signature(self._function).parameters), None)
-        if name not in kwargs:
+        name = _first_parameter(self._function)
+        if name is None or name not in kwargs:
             raise InvalidArgumentError("A decorated step takes the batch as its first argument, but got none.")
         return kwargs.pop(name)
 
@@ -165,6 +177,13 @@ class _BoundSteps(dict[object, Any]):
 
     def __reduce__(self) -> Any:
         return type(None), ()
+
+
+def _first_parameter(function: Callable[..., Any]) -> str | None:
+    try:
+        return next(iter(inspect.signature(function).parameters), None)
+    except (ValueError, TypeError):  # it is written in C, or is TorchScript
+        return None
 
 
 def _are_same(now: list[Any], before: list[Any]) -> bool:

@@ -3,13 +3,14 @@
 from __future__ import annotations
 
 import os
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from typing import Any
 
 import torch
 
 from autobatch.memory.device import DeviceMemory, Usage
+from autobatch.patching import changed_setting
 
 
 class AcceleratorMemory(DeviceMemory):
@@ -44,12 +45,15 @@ class AcceleratorMemory(DeviceMemory):
         is_mps = self.device.type == "mps"  # which has one device, and no way to read its fraction
         device = () if is_mps else (self.device,)
         default = float(os.environ.get("PYTORCH_MPS_HIGH_WATERMARK_RATIO", 1.7)) if is_mps else 1.0
-        fraction = self._ask("get_per_process_memory_fraction", *device) or default
-        try:
-            self._ask("set_per_process_memory_fraction", min(budget_bytes / total, fraction or 1.0), *device)
+        share = budget_bytes / total
+
+        def cap() -> Callable[[], object]:
+            fraction = self._ask("get_per_process_memory_fraction", *device) or default
+            self._ask("set_per_process_memory_fraction", min(share, fraction or 1.0), *device)
+            return lambda: self._ask("set_per_process_memory_fraction", fraction, *device)
+
+        with changed_setting(("memory fraction", self.device), cap):
             yield
-        finally:
-            self._ask("set_per_process_memory_fraction", fraction, *device)
 
     @contextmanager
     def measure(self, *, trace: bool = False) -> Iterator[Usage]:

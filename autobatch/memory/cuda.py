@@ -6,7 +6,7 @@ import platform
 import socket
 import sys
 from bisect import bisect_right
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager, nullcontext
 from typing import Any
 
@@ -15,6 +15,7 @@ import torch
 from autobatch.memory import cuda_internals
 from autobatch.memory.device import MOST_STEPS, DeviceMemory, Usage
 from autobatch.memory.forecast import BETWEEN_OPERATORS, Event, Forecast, Move, Trace
+from autobatch.patching import changed_setting
 from autobatch.torch_internals import EagerOperatorMode
 
 
@@ -69,16 +70,18 @@ class CudaMemory(DeviceMemory):
         if budget_bytes is None:
             yield
             return
-        fraction = self._fraction()
-        total = torch.cuda.get_device_properties(self.device).total_memory
-        try:
-            torch.cuda.set_per_process_memory_fraction(min(fraction, budget_bytes / total), self.device)
+        share = budget_bytes / torch.cuda.get_device_properties(self.device).total_memory
+
+        def cap() -> Callable[[], object]:
+            fraction = self._fraction()
+            torch.cuda.set_per_process_memory_fraction(min(fraction, share), self.device)
+            return lambda: torch.cuda.set_per_process_memory_fraction(fraction, self.device)
+
+        with changed_setting(("memory fraction", self.device), cap):
             # The cap is tested only when the pool grows.
             if self._stats()["reserved_bytes"]["all"]["current"] > budget_bytes:
                 self.empty_cache()
             yield
-        finally:
-            torch.cuda.set_per_process_memory_fraction(fraction, self.device)
 
     @contextmanager
     def measure(self, *, trace: bool = False) -> Iterator[Usage]:

@@ -10,7 +10,7 @@ from typing import Any
 
 import torch
 
-from autobatch.patching import wrap
+from autobatch.patching import changed_setting, wrap
 from autobatch.torch_internals import does_mode_forbid_compiling, dynamo
 
 _NEVER = 2**31 - 1
@@ -22,9 +22,14 @@ def uncompiled() -> Iterator[None]:
     """Run compiled models eagerly. Each new size would cost a compilation, and count against the recompile limit."""
     with ExitStack() as stack:
         if dynamo():
-            stack.enter_context(torch.compiler.set_stance("force_eager"))
+            stack.enter_context(changed_setting("stance", _force_eager))
             wrap(stack, torch, "compile", _compile_for_torch)
         yield
+
+
+def _force_eager() -> Callable[[], object]:
+    stance = torch.compiler.set_stance("force_eager")  # which takes effect at once
+    return lambda: stance.__exit__(None, None, None)
 
 
 def _compile_for_torch(compile_: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
@@ -41,12 +46,14 @@ def garbage_collection_paused() -> Iterator[None]:
     At a graph break, compiling leaves the live tensors in a reference cycle. A first compilation makes enough objects
     to set off a full collection. One from torch's cache does not, and training then carries them for many steps.
     """
-    thresholds = gc.get_threshold()
-    try:
+
+    def pause() -> Callable[[], object]:
+        thresholds = gc.get_threshold()
         gc.set_threshold(*thresholds[:2], _NEVER)
+        return lambda: gc.set_threshold(*thresholds)
+
+    with changed_setting("garbage collection", pause):
         yield
-    finally:
-        gc.set_threshold(*thresholds)
 
 
 class CompilationWatch:

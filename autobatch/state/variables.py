@@ -7,7 +7,7 @@ import types
 from collections import deque
 from collections.abc import Collection, Iterable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager
-from itertools import islice
+from itertools import filterfalse, islice
 from typing import Any
 
 from torch import Tensor, nn
@@ -61,7 +61,7 @@ class SavedVariables:
         self._lists: list[tuple[Any, Any]] = []  # and deques and sets
         self._tables: list[tuple[Any, dict[Any, Any]]] = [(each, each.copy()) for each in schedules]
         self._others: list[tuple[Any, dict[str, Any]]] = []  # functions, classes and objects with slots
-        for thing in things:
+        for thing in filterfalse(_is_a_guards, things):
             if base := container_class(thing):
                 if length_of(thing) <= MOST_ITEMS or id(thing) in long_ids:
                     (self._tables if base in MAPPINGS else self._lists).append((thing, copy_of(thing)))
@@ -168,7 +168,7 @@ class SavedVariables:
         pairs = [(table, copy_of(table), saved) for table, saved in self._tables]
         for holder, now, saved in pairs + [(each, _entries_of(each), saved) for each, saved in self._others]:
             for key, value in (dict.fromkeys(saved, _ABSENT) | now).items():
-                if value is not (old := saved.get(key, _ABSENT)):
+                if value is not (old := saved.get(key, _ABSENT)) and not (old is _ABSENT and _is_a_guards(value)):
                     yield holder, key, old, value
 
     def _is_result(self, holder: Any, old: Any, value: Any) -> bool:
@@ -213,6 +213,11 @@ class Variables:
     def __setitem__(self, name: str, value: object) -> None:
         if _entries_of(self._holder).get(name, _ABSENT) is not value:
             _assign(self._holder, name, value)
+
+
+def _is_a_guards(thing: object) -> bool:
+    """Whether it is the state of another decorated step, which this one calls. What that has learnt should stay."""
+    return str(type(thing).__module__).startswith("autobatch.guard.")
 
 
 def _entries_of(thing: Any) -> dict[str, Any]:

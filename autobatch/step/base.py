@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import inspect
 from collections.abc import Callable
 from contextlib import AbstractContextManager, nullcontext
 from contextvars import ContextVar
@@ -37,6 +38,12 @@ def leave_gradients() -> None:
     """Tell the trial, if there is one, that the update is still to be made."""
     if (trial := current_trial.get()) is not None:
         trial.has_left_gradients = True
+
+
+def runs_later(function: object) -> bool:
+    """Whether calling it only makes a generator or a coroutine, and runs none of its code."""
+    kinds = (inspect.isgeneratorfunction, inspect.iscoroutinefunction, inspect.isasyncgenfunction)
+    return any(is_kind(function) for is_kind in kinds)
 
 
 class Step:

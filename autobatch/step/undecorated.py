@@ -18,7 +18,7 @@ from autobatch.errors import InvalidArgumentError
 from autobatch.patching import patched
 from autobatch.state.optimizers import needs_closure, parameters_of
 from autobatch.step.autograd import on_backward
-from autobatch.step.base import Step, current_trial, leave_gradients
+from autobatch.step.base import Step, current_trial, leave_gradients, runs_later
 from autobatch.step.inferred import InferredCall, LightningCall, LossFunction, is_lightning_module
 from autobatch.step.losses import loss_of
 from autobatch.step.optimizer_steps import OptimizerSteps
@@ -39,6 +39,11 @@ class UndecoratedStep(Step):
         for name, function in (("step", step), ("loss_fn", loss_fn)):
             if function is not None and not callable(function):
                 raise InvalidArgumentError(f"{name} must be a function, not {type(function).__name__}.")
+        if runs_later(step):
+            raise InvalidArgumentError(
+                "step is a generator or an async function, so calling it runs nothing that could be measured. Pass a "
+                "plain function, such as lambda batch: list(step(batch)) or lambda batch: asyncio.run(step(batch))."
+            )
         if step is not None and loss_fn is not None:
             raise InvalidArgumentError("Pass step= or loss_fn=, not both: a step computes its own loss.")
         self._loss_fn, self._is_inferred = loss_fn, step is None

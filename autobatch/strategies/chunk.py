@@ -17,6 +17,7 @@ from autobatch.data.micro_batches import Batch
 from autobatch.data.structure import Path, leaves, map_with_paths, once_for_each_array, tensor_like
 from autobatch.state.named import named_by
 from autobatch.state.saved import SavedState
+from autobatch.step.base import current_trial
 from autobatch.strategies.analysis.chunkable import Chunking, Signature, signature_of
 from autobatch.strategies.analysis.sites import current_site
 from autobatch.strategies.errors import NotExact
@@ -35,7 +36,7 @@ def chunked(
     state: SavedState,
 ) -> Iterator[None]:
     """Run the outermost of these modules in chunks of this many of the batch's rows."""
-    depth = 0
+    depth, own_trial = 0, current_trial.get()
 
     def inside(forward: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
         nonlocal depth
@@ -46,8 +47,10 @@ def chunked(
             depth -= 1
 
     def in_chunks(module: nn.Module, forward: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
-        given = {} if depth else dict(leaves((args, kwargs)))
-        chunking = None if depth else modules[module].get(signature_of(given))
+        if depth or current_trial.get() is not own_trial:  # the analysis of a step that this one calls
+            return forward(*args, **kwargs)
+        given = dict(leaves((args, kwargs)))
+        chunking = modules[module].get(signature_of(given))
         if chunking is None or any(given[path].shape[axis] % batch.rows for path, axis in chunking.inputs.items()):
             return forward(*args, **kwargs)
         sizes, outputs = batch.sizes(chunk_size), []

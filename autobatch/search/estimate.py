@@ -2,8 +2,9 @@
 
 from __future__ import annotations
 
+import copy
 from collections.abc import Callable, Iterator
-from contextlib import ExitStack, contextmanager
+from contextlib import ExitStack, closing, contextmanager
 from dataclasses import replace
 from functools import cache, partial
 from typing import Any, Literal
@@ -11,7 +12,7 @@ from unittest import mock
 
 import torch
 import torch.distributed as dist
-from torch import nn
+from torch import Tensor, nn
 from torch.optim import Optimizer
 
 from autobatch.data.micro_batches import Batch
@@ -25,10 +26,12 @@ from autobatch.report import Breakdown, Report
 from autobatch.report.advice import Evidence, advise
 from autobatch.search.cuda_kernels import as_on_cuda
 from autobatch.search.reporting import MODULES_NAMED, highest_curves, nothing_fits
-from autobatch.search.shapes import CudaTracer, ShapeTracer
+from autobatch.search.shapes import CudaTracer, ShapeTracer, with_fake_weights
 from autobatch.settings import Count, SearchSettings, Settings
+from autobatch.state.inventory import Inventory
 from autobatch.state.optimizers import as_optimizers, state_of
-from autobatch.state.rng import RandomGenerators
+from autobatch.state.reachable import objects_near
+from autobatch.state.saved import SavedState
 from autobatch.step.base import TrialRun, current_trial
 from autobatch.step.inferred import LossFunction
 from autobatch.step.undecorated import UndecoratedStep
@@ -93,12 +96,17 @@ def estimate(
             raise InvalidArgumentError(f"{name} must be a function that makes one, not a {type(maker).__name__}.")
     source, tracer = source_of([batch], ScanOptions(0)), CudaTracer(fake_mode := fake_tensor_mode())
     with ExitStack() as stack:
-        stack.callback(RandomGenerators([]).save())
+        existing = stack.enter_context(_left_as_it_was([build, step, loss_fn]))
         stack.callback(current_trial.reset, current_trial.set(TrialRun()))
         stack.enter_context(torch.inference_mode(False))
         stack.enter_context(as_on_cuda())
         model = tracer.build(build)
+        if any(parameter.is_meta for parameter in model.parameters()):
+            raise InvalidArgumentError("build made the model on the meta device. Leave that out: nothing is allocated.")
+        stack.enter_context(with_fake_weights(model.modules(), fake_mode, has_fake_buffers=False))
         if sharded and world_size > 1:
+            if not existing.isdisjoint(model.modules()):  # sharding cannot be undone
+                model = copy.deepcopy(model, {id(each): each for each in (*model.parameters(), *model.buffers())})
             stack.enter_context(_sharded(model, world_size, fake_mode, tracer))
         function = None if step is None else partial(step, model)
         whole = UndecoratedStep(
@@ -114,9 +122,14 @@ def estimate(
             whole.begin_trial()
             with torch.set_grad_enabled(whole.is_training):
                 whole.run_trial(drawn)
+            if any(parameter.grad is not None for parameter in trained):  # the step ran its own backward pass
+                for each in whole.optimizers:
+                    each.step()
             clear_gradients(trained)
 
-        tracer.hold([*model.parameters(), *model.buffers()])
+        # Other modules that the step names, such as a teacher, are on the card too.
+        modules = [each for each in objects_near([model, step, loss_fn]) if isinstance(each, nn.Module)]
+        tracer.hold(_tensors_of(modules))
         held_bytes = tracer.held_bytes
         sizes = [size * multiple_of for size in _SIZES]
         forecast = tracer.forecast(model, run, sizes, whole.end_trial)
@@ -138,6 +151,24 @@ def estimate(
     if not report.batch_size:
         raise nothing_fits(report)
     return report
+
+
+@contextmanager
+def _left_as_it_was(functions: list[object]) -> Iterator[set[nn.Module]]:
+    """Yields the modules that these functions name, which would otherwise be left with fake weights or gradients."""
+    inventory = Inventory(WrappedModel(nn.Module()), functions)
+    with closing(SavedState(inventory, watches_all_weights=True, copies_gradients=False)) as state:
+        try:
+            with state.copy_on_write.watch():
+                yield set(inventory.modules)
+        finally:
+            state.restore()
+
+
+def _tensors_of(modules: list[nn.Module]) -> Iterator[Tensor]:
+    for module in modules:
+        yield from (*module.parameters(recurse=False), *module.buffers(recurse=False))
+        yield from (each for each in vars(module).values() if isinstance(each, Tensor))
 
 
 @contextmanager

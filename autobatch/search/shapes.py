@@ -45,7 +45,7 @@ class ShapeTracer(StorageCounter):
         self._owner: str | None = None
 
     def build(self, make: Callable[[], nn.Module]) -> nn.Module:
-        """A model whose parameters are all fake. Their initial values do not matter, so any reads as zero."""
+        """A model whose large new parameters are fake. Their initial values do not matter, so any reads as zero."""
 
         def run(operator: Any, args: Any, kwargs: dict[str, Any]) -> Any:
             is_read = name_of_operator(operator) == "_local_scalar_dense" and is_fake(args[0])
@@ -53,11 +53,7 @@ class ShapeTracer(StorageCounter):
 
         # `Module.to` would swap fake parameters, which torch refuses while their mode refers to them.
         with OperatorMode(run), patched(torch.utils, "swap_tensors", lambda old, new: setattr(old, "data", new)):
-            model = WrappedModel(make()).module
-        for table in map(own_parameters_of, model.modules()):
-            real = {name: each for name, each in table.items() if each is not None and not is_fake(each)}
-            table.update({name: self._fake_mode.from_tensor(each) for name, each in real.items()})
-        return model
+            return WrappedModel(make()).module
 
     def hold(self, tensors: Iterable[Tensor]) -> None:
         for storage in self._storages(list(tensors)):
@@ -167,13 +163,15 @@ def _is_small(tensor: Tensor) -> bool:
 
 
 @contextmanager
-def with_fake_weights(modules: Iterable[nn.Module], fake_mode: Any) -> Iterator[None]:
+def with_fake_weights(modules: Iterable[nn.Module], fake_mode: Any, *, has_fake_buffers: bool = True) -> Iterator[None]:
     """Give these modules fake parameters and buffers for a while."""
-    tables = [table for each in modules for table in (own_parameters_of(each), own_buffers_of(each))]
+    kinds = (own_parameters_of, own_buffers_of) if has_fake_buffers else (own_parameters_of,)
+    tables = [tables_of(each) for each in modules for tables_of in kinds]
     saved = [dict(table) for table in tables]
     try:
         for table in tables:
-            table.update({name: fake_mode.from_tensor(each) for name, each in table.items() if each is not None})
+            real = {name: each for name, each in table.items() if each is not None and not is_fake(each)}
+            table.update({name: fake_mode.from_tensor(each) for name, each in real.items()})
         yield
     finally:
         for table, before in zip(tables, saved, strict=True):

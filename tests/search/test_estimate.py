@@ -1,5 +1,6 @@
 """`estimate` and its command."""
 
+import copy
 import json
 import random
 import subprocess
@@ -17,6 +18,7 @@ from torch.nn.attention import SDPBackend, sdpa_kernel
 import autobatch
 from autobatch.__main__ import main
 from autobatch.search.estimate import CONTEXT_BYTES
+from tests.checks import assert_identical, gradients
 from tests.rigs import card, referee
 from tests.rigs.pool import ROOT
 
@@ -43,6 +45,55 @@ def test_the_parts_are_right_and_nothing_is_allocated_or_changed():
     assert (report.is_estimate, report.trials, report.forecast("8GiB")) == (True, [], report.batch_size)
     assert "nothing was run" in str(report)
     assert autobatch.Report.model_validate_json(report.model_dump_json()) == report
+
+
+def with_a_new_head(model):
+    model.requires_grad_(False).append(nn.Linear(4096, 8))
+    nn.init.zeros_(model[0].weight)
+    return model
+
+
+@pytest.mark.parametrize("options", [{}, {"world_size": 2, "sharded": True}, {"mode": "eval"}])
+@pytest.mark.parametrize(
+    "use",
+    [lambda m: m, copy.deepcopy, lambda m: m.bfloat16().float().cuda(), lambda m: nn.Sequential(m), with_a_new_head],
+)
+def test_a_model_that_exists_already_is_left_as_it_was(use, options):
+    def narrow():
+        return nn.Sequential(nn.Linear(4096, 64), nn.BatchNorm1d(64), nn.Linear(64, 4096))
+
+    model, batch = narrow(), torch.randn(2, 64, 4096)
+    model(batch).square().mean().backward()
+    twin, parameters = copy.deepcopy(model), list(model.parameters())
+    held = [parameter.grad.clone() for parameter in parameters]
+    assert estimate(lambda: use(model), **options) == estimate(lambda: use(narrow()), **options)
+    assert list(map(id, model.parameters())) == list(map(id, parameters))
+    assert_identical([model.state_dict(), gradients(model)], [twin.state_dict(), held])
+    assert (type(model), model.training, {each.requires_grad for each in parameters}) == (nn.Sequential, True, {True})
+    assert torch.equal(model(batch), twin(batch))
+
+
+def test_a_teacher_and_a_modules_own_tensors_are_counted():
+    def with_a_queue():
+        (model := blocks(count=1)).queue = torch.zeros(2**24).cuda()
+        return model
+
+    teacher = blocks(count=1)
+    reports = [
+        estimate(build, step=step, max_batch_size=4)
+        for build, step in (
+            (partial(blocks, count=1), lambda model, x: (model(x) - model(x)).mean()),
+            (with_a_queue, lambda model, x: (model(x) - model(x)).mean()),
+            (partial(blocks, count=1), lambda model, x: (model(x) - teacher(x)).mean()),
+        )
+    ]
+    assert all(each.peak_bytes >= reports[0].peak_bytes + 2**26 for each in reports[1:])
+    assert gradients(teacher) == [None, None]
+
+
+def test_a_step_that_runs_its_own_backward_pass_still_needs_the_optimizers_state():
+    report = estimate(step=lambda model, batch: model(batch).square().mean().backward())
+    assert report.breakdown.optimizer_bytes == estimate().breakdown.optimizer_bytes > 0
 
 
 def test_ranks_checkpointing_and_precision_move_the_size():
@@ -152,7 +203,15 @@ def test_a_step_that_needs_values_is_refused_with_its_line(use):
         estimate(step=lambda model, batch: use(model(batch)).mean())
 
 
-@pytest.mark.parametrize("options", [{"memory_limit": 0.8}, {"world_size": 0}, {"build": nn.Linear(1, 1)}])
+@pytest.mark.parametrize(
+    "options",
+    [
+        {"memory_limit": 0.8},
+        {"world_size": 0},
+        {"build": nn.Linear(1, 1)},
+        {"build": lambda: nn.Linear(1, 1, device="meta")},
+    ],
+)
 def test_bad_arguments(options):
     with pytest.raises(autobatch.InvalidArgumentError, match=next(iter(options))):
         estimate(**options)

@@ -22,6 +22,7 @@ from autobatch.recovery.attempt import retry_once
 from autobatch.recovery.compilation import uncompiled
 from autobatch.recovery.failure import clear_frames
 from autobatch.recovery.oom import Cause, cause_of, is_oom
+from autobatch.recovery.signals import signals_held
 from autobatch.state.saved import SavedState
 from autobatch.step.base import Step
 from autobatch.strategies.analysis.analyse import analyse
@@ -55,6 +56,7 @@ class Analyses:
         entry = self._entries.get(self._key_of(batch))
         return entry.analysis if entry and entry.stands_for(batch, self._policy.stats) else None
 
+    @signals_held()
     def make(self, batch: Batch, coordinator: Coordinator) -> Analysis:
         """Analyse on this rank alone. The model is reset, and everything else is left as it was."""
         self._count += 1

@@ -26,6 +26,7 @@ from autobatch.recovery.cleanup import clean_up
 from autobatch.recovery.compilation import CompilationWatch
 from autobatch.recovery.failure import Failure
 from autobatch.recovery.oom import Cause, cause_of, is_oom, may_be_oom
+from autobatch.recovery.signals import signals_held
 from autobatch.settings import GuardSettings
 from autobatch.state.saved import SavedState
 from autobatch.step.base import Step, current_trial, leave_gradients
@@ -101,7 +102,7 @@ class Guard:
                 state = self._saver.save(
                     batch, is_retry=progress.is_retry, is_memory_tight=is_tight, is_in_parts=is_in_parts
                 )
-                with closing(state), compilation:
+                with signals_held() if is_tight or order.plan != WHOLE else nullcontext(), closing(state), compilation:
                     updates = WatchedUpdates(step, state, part, is_split=is_split)
                     work = partial(self._attempt, progress, part, order, state, updates, compilation)
                     outcome = run_attempt(work, state, step.coordinator, partial(self._is_recoverable, progress, order))

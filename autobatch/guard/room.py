@@ -16,6 +16,7 @@ from autobatch.recovery.attempt import retry_once
 from autobatch.recovery.compilation import uncompiled
 from autobatch.recovery.failure import clear_frames
 from autobatch.recovery.oom import Cause, cause_of
+from autobatch.recovery.signals import signals_held
 from autobatch.state.saved import SavedState
 from autobatch.step.base import Step, TrialRun, current_trial
 from autobatch.strategies.accumulate import run_whole
@@ -37,6 +38,7 @@ class Room:
     _correction: float = 1.0
     is_measured: bool = False
 
+    @signals_held()
     def measure(self, batch: Batch, coordinator: Coordinator) -> None:
         """Trace forward and backward on this rank alone. The model is reset, and all else is left as it was."""
         self.is_measured, self._row_cost, release = True, batch.cost / batch.rows, self.step.model.memory.release

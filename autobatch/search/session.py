@@ -17,8 +17,8 @@ from autobatch.errors import AutobatchError
 from autobatch.recovery.cleanup import clean_up
 from autobatch.recovery.compilation import garbage_collection_paused
 from autobatch.recovery.oom import Cause, cause_of
+from autobatch.recovery.signals import HeldSignals
 from autobatch.search.progress import Display, display
-from autobatch.search.signals import HeldSignals
 from autobatch.state.held import HeldTensors
 from autobatch.state.inventory import Inventory
 from autobatch.state.objects import SavedObjects

@@ -1,4 +1,4 @@
-"""Holding signals back while a search has trial weights in the model."""
+"""Holding signals back while a handler would see a trial's state, or have what it does traced and undone."""
 
 from __future__ import annotations
 
@@ -51,3 +51,10 @@ class HeldSignals(ExitStack):
             yield
         finally:
             self._is_interruptible = False
+
+
+@contextmanager
+def signals_held() -> Iterator[None]:
+    """Handlers run at the end, but Ctrl-C acts at once."""
+    with HeldSignals() as signals, signals.interruptible():
+        yield

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import logging
 from collections import deque
-from contextlib import closing, nullcontext, suppress
+from contextlib import ExitStack, closing, nullcontext, suppress
 from functools import partial
 from typing import Any, NamedTuple
 
@@ -73,18 +73,20 @@ class Guard:
         if current_trial.get() is not None:
             return self._run_trial(batch)
         limits = self._policy.limits
-        try:
-            self._ranks.assign()
-            if not self._ranks.can_retry():
-                return self._run_unguarded(batch)
-            with self._memory.capped(self._cap_bytes) if self._cap_bytes else nullcontext():
-                return self._run(batch)
-        except BaseException as error:
-            self._policy.limits, self._planner.may_any_rank_split = limits, True  # such a batch says nothing of others
-            self._give_up(error, batch)
-            raise
+        with ExitStack() as until_done:
+            try:
+                self._ranks.assign()
+                if not self._ranks.can_retry():
+                    return self._run_unguarded(batch)
+                with self._memory.capped(self._cap_bytes) if self._cap_bytes else nullcontext():
+                    return self._run(batch, until_done)
+            except BaseException as error:
+                # Such a batch says nothing of others.
+                self._policy.limits, self._planner.may_any_rank_split = limits, True
+                self._give_up(error, batch)
+                raise
 
-    def _run(self, batch: Batch) -> Any:
+    def _run(self, batch: Batch, until_done: ExitStack) -> Any:
         step, planner, limits = self.step, self._planner, self._policy.limits
         self._prepare(batch)
         progress, inputs = Progress(batch), WatchedInputs(batch)
@@ -97,12 +99,14 @@ class Guard:
                 if progress.is_unfit and (self._settings.on_unfit == "raise" or self._ranks.joinable):
                     raise messages.nothing_fits(progress, str(self._memory.device), is_exact=self._settings.exact)
                 is_tight = progress.is_retry or self._policy.is_limited
+                if is_tight or order.plan != WHOLE:
+                    until_done.enter_context(signals_held())
                 is_split = order.micro_batches > 1 and order.plan.is_exact and not planner.is_users_word
                 is_in_parts = is_split or bool(order.plan.chunk_size)
                 state = self._saver.save(
                     batch, is_retry=progress.is_retry, is_memory_tight=is_tight, is_in_parts=is_in_parts
                 )
-                with signals_held() if is_tight or order.plan != WHOLE else nullcontext(), closing(state), compilation:
+                with closing(state), compilation:
                     updates = WatchedUpdates(step, state, part, is_split=is_split)
                     work = partial(self._attempt, progress, part, order, state, updates, compilation)
                     outcome = run_attempt(work, state, step.coordinator, partial(self._is_recoverable, progress, order))

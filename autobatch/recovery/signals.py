@@ -5,7 +5,7 @@ from __future__ import annotations
 import signal
 import threading
 from collections.abc import Callable, Iterator
-from contextlib import ExitStack, contextmanager
+from contextlib import ExitStack, contextmanager, nullcontext
 from typing import Any
 
 # Those with which a job is asked to save a checkpoint or to stop.
@@ -53,8 +53,19 @@ class HeldSignals(ExitStack):
             self._is_interruptible = False
 
 
+class _UntilSecondInterrupt(HeldSignals):
+    """The first Ctrl-C waits too, because one that is raised while operators are watched can abort the process."""
+
+    def _hold(self, number: int, frame: object) -> None:
+        if (interrupt := (signal.default_int_handler, number)) in self._pending:
+            self._pending.remove(interrupt)
+            raise KeyboardInterrupt
+        super()._hold(number, frame)
+
+
 @contextmanager
 def signals_held() -> Iterator[None]:
-    """Handlers run at the end, but Ctrl-C acts at once."""
-    with HeldSignals() as signals, signals.interruptible():
+    """For a recovery. Handlers run when the outermost of these ends, and only a second Ctrl-C acts at once."""
+    is_held = isinstance(getattr(signal.getsignal(signal.SIGINT), "__self__", None), _UntilSecondInterrupt)
+    with nullcontext() if is_held else _UntilSecondInterrupt():
         yield

@@ -3,6 +3,7 @@
 import copy
 import io
 import signal
+from itertools import count
 
 import pytest
 import torch
@@ -58,25 +59,28 @@ def test_a_handler_saves_real_state_and_its_flag_stays_set(loss, strategy, is_in
     with inject_oom(job.net[0][0], above=7) as fault:
         job.step(batch)
     loss(plain(batch)).backward()
-    before_update = copy.deepcopy(plain.state_dict())
     torch.optim.SGD(plain.parameters(), 0.1).step()
     assert (bool(fault.fired), job.should_stop, job.step.strategy) == (True, True, strategy)
     assert signal.getsignal(signal.SIGUSR1) is save
     assert_within_rounding(weights(job.net), weights(plain))
     assert saved
     for each in saved:
-        torch.testing.assert_close(torch.load(io.BytesIO(each)), start if is_in_analysis else before_update)
+        torch.testing.assert_close(torch.load(io.BytesIO(each)), start if is_in_analysis else plain.state_dict())
 
 
-def test_ctrl_c_acts_at_once_in_a_split_step():
-    job = Job(torch.mean, lambda rows: rows == 6 and current_trial.get() is None, signal.SIGINT)
-    before, calls = weights(job.net), []
-    job.net.register_forward_hook(lambda _, given, __: calls.append(len(given[0])))
+@pytest.mark.parametrize(("presses", "micro_batches"), [(1, 4), (2, 2)])
+def test_ctrl_c_lets_a_split_step_end_unless_it_is_pressed_again(presses, micro_batches):
+    job = Job(torch.mean, lambda rows: rows == 6 and next(calls) < presses, signal.SIGINT)
+    plain, batch, calls = copy.deepcopy(job.net), batch_of(24)[0], count()
     previous = signal.signal(signal.SIGINT, signal.default_int_handler)
     try:
         with inject_oom(job.net[0][0], above=7) as fault, pytest.raises(KeyboardInterrupt):
-            job.step(batch_of(24)[0])
+            job.step(batch)
     finally:
         signal.signal(signal.SIGINT, previous)
-    assert (bool(fault.fired), calls.count(6)) == (True, 1)
-    torch.testing.assert_close(weights(job.net), before, rtol=0, atol=0)
+    if presses == 1:
+        plain(batch).mean().backward()
+        torch.optim.SGD(plain.parameters(), 0.1).step()
+    assert (bool(fault.fired), next(calls)) == (True, micro_batches)
+    assert_within_rounding(weights(job.net), weights(plain))
+    assert {parameter.grad for parameter in job.net.parameters()} == {None}

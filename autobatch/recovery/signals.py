@@ -65,7 +65,7 @@ class _UntilSecondInterrupt(HeldSignals):
 
 @contextmanager
 def signals_held() -> Iterator[None]:
-    """For a recovery. Handlers run when the outermost of these ends, and only a second Ctrl-C acts at once."""
+    """Handlers run when the outermost of these ends, and only a second Ctrl-C acts at once."""
     is_held = isinstance(getattr(signal.getsignal(signal.SIGINT), "__self__", None), _UntilSecondInterrupt)
     with nullcontext() if is_held else _UntilSecondInterrupt():
         yield

@@ -22,6 +22,7 @@ from autobatch.errors import InvalidArgumentError
 from autobatch.memory.forecast import Curve, Forecast
 from autobatch.memory.simulation import would_fit
 from autobatch.memory.storages import clear_gradients, local_bytes
+from autobatch.recovery.signals import signals_held
 from autobatch.report import Breakdown, Report
 from autobatch.report.advice import Evidence, advise
 from autobatch.search.cuda_kernels import as_on_cuda
@@ -96,6 +97,7 @@ def estimate(
             raise InvalidArgumentError(f"{name} must be a function that makes one, not a {type(maker).__name__}.")
     source, tracer = source_of([batch], ScanOptions(0)), CudaTracer(fake_mode := fake_tensor_mode())
     with ExitStack() as stack:
+        stack.enter_context(signals_held())
         existing = stack.enter_context(_left_as_it_was([build, step, loss_fn]))
         stack.callback(current_trial.reset, current_trial.set(TrialRun()))
         stack.enter_context(torch.inference_mode(False))

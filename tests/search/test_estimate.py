@@ -3,6 +3,7 @@
 import copy
 import json
 import random
+import signal
 import subprocess
 import sys
 from contextlib import nullcontext
@@ -71,6 +72,20 @@ def test_a_model_that_exists_already_is_left_as_it_was(use, options):
     assert_identical([model.state_dict(), gradients(model)], [twin.state_dict(), held])
     assert (type(model), model.training, {each.requires_grad for each in parameters}) == (nn.Sequential, True, {True})
     assert torch.equal(model(batch), twin(batch))
+
+
+def test_a_signals_handler_sees_the_real_weights():
+    def step(model, batch):
+        signal.raise_signal(signal.SIGUSR1)
+        return model(batch).mean()
+
+    model, seen = nn.Linear(4096, 8), set()
+    before = signal.signal(signal.SIGUSR1, lambda *_: seen.add(type(model.weight)))
+    try:
+        estimate(lambda: model, step=step)
+    finally:
+        signal.signal(signal.SIGUSR1, before)
+    assert seen == {nn.Parameter}
 
 
 def test_a_teacher_and_a_modules_own_tensors_are_counted():

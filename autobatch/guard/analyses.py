@@ -19,7 +19,7 @@ from autobatch.guard.policy import MicroBatchPolicy
 from autobatch.guard.saving import StateSaver
 from autobatch.memory.storages import storages_of
 from autobatch.recovery.attempt import retry_once
-from autobatch.recovery.compilation import uncompiled
+from autobatch.recovery.compilation import garbage_collection_paused, uncompiled
 from autobatch.recovery.failure import clear_frames
 from autobatch.recovery.oom import Cause, cause_of, is_oom
 from autobatch.recovery.signals import signals_held
@@ -57,6 +57,7 @@ class Analyses:
         return entry.analysis if entry and entry.stands_for(batch, self._policy.stats) else None
 
     @signals_held()
+    @garbage_collection_paused()  # the traces are many objects, which each full collection would walk again
     def make(self, batch: Batch, coordinator: Coordinator) -> Analysis:
         """Analyse on this rank alone. The model is reset, and everything else is left as it was."""
         self._count += 1

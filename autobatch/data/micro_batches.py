@@ -64,6 +64,7 @@ class Batch:
     splitter: Splitter = field(default_factory=Splitter)
     args: tuple[Any, ...] = ()
     kwargs: dict[str, Any] = field(default_factory=dict)
+    keyword: str | None = None  # by which `data` is passed, if not as the first argument
     layout: Layout | None = None  # with neither this nor a `split`, the batch counts as one row
     least_rows: int = 1  # in a micro-batch, for the step to work
     fitting_rows: int | None = None  # a micro-batch size that is forecast to fit

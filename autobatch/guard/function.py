@@ -17,6 +17,7 @@ import torch
 from torch import Tensor, nn
 from torch.optim import Optimizer
 
+from autobatch.data.layouts import likeliest_rows
 from autobatch.data.micro_batches import Split
 from autobatch.errors import InvalidArgumentError
 from autobatch.guard.loop import Guard
@@ -49,7 +50,7 @@ class GuardedStep(Generic[Result]):
         functools.update_wrapper(self, function, updated=())
         self._function, self._recipe, self._owner = function, recipe, owner
         self._name: str | None = None
-        self._takes_self = owner is None and _first_parameter(function) == "self"
+        self._takes_self = owner is None and getattr(_first_parameter(function), "name", None) == "self"
         self._policy = MicroBatchPolicy()
         self._guard: Guard | None = None
         self._subjects: list[Any] = []
@@ -82,7 +83,7 @@ class GuardedStep(Generic[Result]):
         # Another decorator's wrapper passes the instance itself, and so does `Base.step(self, batch)`.
         if self._takes_self and args and (args[1:] or kwargs) and hasattr(args[0], "__dict__"):
             return self.__get__(args[0])(*args[1:], **kwargs)
-        batch, args = (args[0], args[1:]) if args else (self._pop_batch(kwargs), ())
+        batch, keyword = (args[0], None) if args else self._pop_batch(kwargs)
         subjects = self._recipe.subjects
         if str in map(type, subjects):
             subjects = [self._look_up(each) if isinstance(each, str) else each for each in subjects]
@@ -93,7 +94,7 @@ class GuardedStep(Generic[Result]):
             self._guard, self._subjects = Guard(step, self._recipe.settings, self._recipe.split, self._policy), subjects
         guard = self._guard
         with Turn(guard.step, self):
-            result: Result = guard.run(batch, args, kwargs)
+            result: Result = guard.run(batch, args[1:], kwargs, keyword)
         return result
 
     def _call_outside_compiled_code(self, *args: Any, **kwargs: Any) -> Result:
@@ -104,11 +105,14 @@ class GuardedStep(Generic[Result]):
             )
         return self(*args, **kwargs)
 
-    def _pop_batch(self, kwargs: dict[str, Any]) -> Any:
-        name = _first_parameter(self._function)
-        if name is None or name not in kwargs:
-            raise InvalidArgumentError("A decorated step takes the batch as its first argument, but got none.")
-        return kwargs.pop(name)
+    def _pop_batch(self, kwargs: dict[str, Any]) -> tuple[Any, str | None]:
+        """The first parameter's value or, as in `generate(**inputs)`, the first that has rows, with its keyword."""
+        first = _first_parameter(self._function)
+        if first and first.name in kwargs:
+            return kwargs.pop(first.name), first.name if first.kind >= first.KEYWORD_ONLY else None
+        if keyword := next((key for key, value in kwargs.items() if likeliest_rows(value)), None):
+            return kwargs.pop(keyword), keyword
+        raise InvalidArgumentError("A decorated step takes the batch as its first argument, but got none.")
 
     def _look_up(self, name: str) -> Any:
         if self._owner is None:
@@ -179,9 +183,9 @@ class _BoundSteps(dict[object, Any]):
         return type(None), ()
 
 
-def _first_parameter(function: Callable[..., Any]) -> str | None:
+def _first_parameter(function: Callable[..., Any]) -> inspect.Parameter | None:
     try:
-        return next(iter(inspect.signature(function).parameters), None)
+        return next(iter(inspect.signature(function).parameters.values()), None)
     except (ValueError, TypeError):  # it is written in C, or is TorchScript
         return None
 

@@ -8,6 +8,7 @@ from collections.abc import Iterator
 from torch import Tensor
 
 from autobatch.data.containers import tensors_inside
+from autobatch.data.layouts import likeliest_rows
 from autobatch.data.micro_batches import Batch
 from autobatch.data.structure import name_of, tensors_in
 from autobatch.errors import AutobatchError
@@ -21,13 +22,22 @@ class WatchedInputs:
 
     def __init__(self, batch: Batch) -> None:
         tensors = batch.tensors + [(path, each) for path, leaf in batch.objects for each in _tensors_of(leaf)]
+        self._batch = batch
         self._versions = [(path, tensor, version_of(tensor)) for path, tensor in tensors if not tensor.is_inference()]
         self._iterator = next((name_of(path) for path, leaf in batch.objects if isinstance(leaf, Iterator)), None)
 
     def _changed(self) -> str | None:
         return next((name_of(path) for path, tensor, version in self._versions if version_of(tensor) != version), None)
 
-    def warn_if_changed(self) -> None:
+    def warn_if_unfit_for_retry(self) -> None:
+        batch = self._batch
+        has_rows = self._versions or batch.splitter.split or likeliest_rows(batch.data)
+        if not has_rows and any(each.ndim for each in tensors_in((batch.args, batch.kwargs))):
+            logger.warning(
+                "The step's first argument is taken for the batch, but no rows are found in this %s, so the step "
+                "cannot be split. If the batch is another argument, put it first.",
+                type(batch.data).__name__,
+            )
         if name := self._changed():
             logger.warning("The step changes %s in place, so it cannot be retried. Change a copy.", name)
         if self._iterator:

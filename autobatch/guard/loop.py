@@ -67,9 +67,9 @@ class Guard:
         self._checkpoints: list[Checkpoints] = []
         self._is_first, self._warnings = True, messages.Warnings(step, is_users_word=self._planner.is_users_word)
 
-    def run(self, data: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+    def run(self, data: Any, args: tuple[Any, ...], kwargs: dict[str, Any], keyword: str | None = None) -> Any:
         """The step's output for the whole batch, or None if it was skipped."""
-        batch = Batch(data, self._splitter, args, kwargs)
+        batch = Batch(data, self._splitter, args, kwargs, keyword)
         if current_trial.get() is not None:
             return self._run_trial(batch)
         limits = self._policy.limits
@@ -136,7 +136,7 @@ class Guard:
             step.prepare_update()
         step.update()
         if self._is_first:
-            inputs.warn_if_changed()
+            inputs.warn_if_unfit_for_retry()
         self._record_success(progress, order, outputs[-1].contradiction)
         if len(done) == 1:
             return outputs[0].output
@@ -187,7 +187,7 @@ class Guard:
         changes = nullcontext() if analysis is None or plan == WHOLE else applied(plan, step, part, analysis, state)
         frugal = nullcontext() if plan == WHOLE else step.frugal()
         ranks = self._ranks.watching(part, is_as_in_plain_torch=plan == WHOLE and not progress.is_retry)
-        writes = self._saver.watching(state, is_retry=progress.is_retry)
+        writes = self._saver.watching(state, part, is_retry=progress.is_retry)
         self._checkpoints = still_needed(self._checkpoints)
         with Checkpoints() as checkpoints, writes, ranks, updates, changes, frugal:
             if order.micro_batches == 1 or analysis is None:

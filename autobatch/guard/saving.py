@@ -10,6 +10,7 @@ from torch import Tensor, nn
 from torch.optim import Optimizer
 
 from autobatch.data.micro_batches import Batch
+from autobatch.data.structure import tensors_in
 from autobatch.errors import UnsupportedError
 from autobatch.memory.storages import is_leaf
 from autobatch.recovery.oom import is_oom
@@ -35,6 +36,7 @@ class StateSaver:
         self._listed_ids: list[int] = []
         self._watched_ids: set[int] = set()
         self._changing_ids: set[int] = set()
+        self._changing_arguments: set[int | str] = set()  # by position or name, since each call brings new tensors
         self._changing_kinds: set[Hashable] = set()
         self._attempts, self._had_all_objects = 0, True
         self._is_new = self.on_device = True
@@ -78,7 +80,7 @@ class StateSaver:
                 others=others,
                 variables=SavedVariables(nearby, step.owner, with_counters=has_peers, schedules=schedules),
                 objects=objects,
-                changing=self._changing_ids,
+                changing=changing,
                 on_device=on_device,
                 updates=None if step.is_atomic else self._save_updates(on_device, is_memory_tight),
                 watches_all_weights=step.may_change_weights,
@@ -92,6 +94,9 @@ class StateSaver:
         objects = self._save_objects(batch, nearby, is_complete=is_retry or is_in_parts or not on_device)
         schedules, others = self.inventory().schedules(), self._leaves_behind_inputs(batch)
         others += [thing for thing in nearby if isinstance(thing, Tensor) and is_leaf(thing)]
+        arguments = _further_arguments(batch) if self._changing_arguments else {}
+        given = [id(each) for key in self._changing_arguments for each in tensors_in(arguments.get(key))]
+        changing = self._changing_ids.union(given) if given else self._changing_ids
         try:
             return save(on_device and self.on_device)
         except RuntimeError as error:
@@ -128,7 +133,7 @@ class StateSaver:
             )
         return [*upstream, *(tensor for tensor in inputs if tensor.grad_fn is None)]
 
-    def watching(self, state: SavedState, *, is_retry: bool) -> AbstractContextManager[None]:
+    def watching(self, state: SavedState, batch: Batch, *, is_retry: bool) -> AbstractContextManager[None]:
         """Note writes to what has no copy: operator by operator in a first call or a retry, and else afterwards."""
         had_all_objects, self._had_all_objects = (
             self._had_all_objects,
@@ -136,10 +141,10 @@ class StateSaver:
         )
         self._attempts += 1
         is_needed = state.copy_on_write.tensors or state.objects or self._is_new
-        return self._watching(state, is_retry, had_all_objects) if is_needed else nullcontext()
+        return self._watching(state, batch, is_retry, had_all_objects) if is_needed else nullcontext()
 
     @contextmanager
-    def _watching(self, state: SavedState, is_retry: bool, had_all_objects: bool) -> Iterator[None]:
+    def _watching(self, state: SavedState, batch: Batch, is_retry: bool, had_all_objects: bool) -> Iterator[None]:
         uncopied = state.copy_on_write
         is_unknown = self._is_new and not self._watched_ids.issuperset(map(id, uncopied.tensors))
         try:
@@ -149,7 +154,11 @@ class StateSaver:
             self._warn(state, uncopied.lost())
             raise
         finally:
-            self._changing_ids.update(map(id, uncopied.lost() + uncopied.copied() + uncopied.released_after_writes))
+            changed = set(map(id, uncopied.lost() + uncopied.copied() + uncopied.released_after_writes))
+            self._changing_ids |= changed
+            for key, value in _further_arguments(batch).items() if changed else ():
+                if not changed.isdisjoint(map(id, tensors_in(value))):
+                    self._changing_arguments.add(key)
             if state.objects is not None and state.objects.is_complete:
                 self._learn_kinds(state.objects, has_missed_some=is_retry and not had_all_objects)
         if is_unknown:
@@ -167,6 +176,10 @@ class StateSaver:
     def _warn(self, state: SavedState, tensors: list[Tensor]) -> None:
         for tensor in tensors[:1]:
             _warn_of_missing_copy(state.inventory.name_of(tensor))
+
+
+def _further_arguments(batch: Batch) -> dict[int | str, object]:
+    return dict([*enumerate(batch.args), *batch.kwargs.items()])
 
 
 def _warn_of_missing_copy(name: str) -> None:

@@ -35,8 +35,8 @@ class Turn:
     def __init__(self, step: Step, caller: object) -> None:
         # The kinds are apart because a training step may wait for threads that generate its samples.
         # A forked process has its own locks, since it lacks the threads that would release its parent's.
-        queues = _queues.setdefault(step.model.module, {})
-        self._queue = queues.setdefault((step.is_training, os.getpid()), _Queue())
+        queues, key = _queues.setdefault(step.model.module, {}), (step.is_training, os.getpid())
+        self._queue = queues.get(key) or queues.setdefault(key, _Queue())
         self._caller_id, self._has_lock = id(caller), False
 
     def __enter__(self) -> None:

@@ -111,7 +111,10 @@ class Step:
 
     def forward(self, batch: Batch) -> Any:
         # The function gets containers of its own, because if it pops the labels a retry must still find them.
-        return self.function(with_own_containers(batch.data), *batch.args, **batch.kwargs)
+        data = with_own_containers(batch.data)
+        if batch.keyword is not None:
+            return self.function(**{batch.keyword: data}, **batch.kwargs)
+        return self.function(data, *batch.args, **batch.kwargs)
 
     def loss_of(self, output: Any) -> Tensor | None:
         return None

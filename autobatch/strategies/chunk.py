@@ -79,7 +79,9 @@ def chunked(
 
 def _split(sizes: list[int], tensor: Tensor, axis: int) -> list[Tensor]:
     each_row = tensor.shape[axis] // sum(sizes)
-    return [tensor_like(tensor, part) for part in tensor.split([size * each_row for size in sizes], axis)]
+    parts = tensor.split([size * each_row for size in sizes], axis)
+    # Parts along a later axis are not contiguous, which a module that calls `view` may rely on.
+    return [tensor_like(tensor, part.contiguous() if tensor.is_contiguous() else part) for part in parts]
 
 
 def _chunk_of(parts: dict[Path, Any], index: int, path: Path, leaf: Any) -> Any:

@@ -1,4 +1,4 @@
-"""Steps that are called through other decorators and other steps, and functions whose code runs later."""
+"""Ways to call a step: with other arguments, through other decorators and steps, and with code that runs later."""
 
 import copy
 import logging
@@ -14,6 +14,7 @@ import autobatch
 from autobatch.testing import inject_oom
 from tests.checks import assert_within_rounding, gradients, logged
 from tests.guard.twins import batch_of, mlp
+from tests.workloads import language_model
 
 
 class Base:
@@ -97,6 +98,67 @@ def test_a_step_that_calls_another_is_exact_when_both_are_short_of_memory(finish
     assert (bool(outer.fired), bool(inner.fired), step.strategy) == (True, True, strategy)
     assert_within_rounding(gradients(model), gradients(plain))
     assert [each for each in messages if not each.startswith("Ran out of memory")] == []
+
+
+@pytest.mark.parametrize("method", ["__call__", "generate"])
+def test_a_hugging_face_model_is_called_with_keywords_alone(method):
+    model = language_model("gpt2", 16, n_layer=1, n_embd=16, n_head=2, vocab_size=50).model.eval()
+    tokens, function = torch.randint(50, (12, 6)), getattr(model, method)
+    inputs = {"use_cache": False, "input_ids": tokens, "attention_mask": torch.ones_like(tokens)}
+    inputs |= {"max_new_tokens": 2, "pad_token_id": 0} if method == "generate" else {}
+    step, expected = autobatch.infer_step(model)(function), torch.no_grad()(function)(**inputs)
+    with inject_oom(model.lm_head, above=4) as fault:
+        output = step(**inputs)
+    assert (bool(fault.fired), step.strategy) == (True, "accumulate")
+    torch.testing.assert_close(output, expected)
+
+
+def test_the_batch_may_be_a_keyword_only_argument_but_must_be_there():
+    model, inputs = mlp(), batch_of(8)[0]
+    step = autobatch.infer_step(model)(lambda *, rows=inputs, scale=1: model(rows) * scale)
+    assert torch.equal(step(rows=inputs[:2], scale=2), model(inputs[:2]) * 2)
+    with pytest.raises(autobatch.InvalidArgumentError, match="got none"):
+        step(scale=2)
+
+
+def test_a_batch_that_is_not_the_first_argument_is_warned_of_at_once():
+    model, inputs = mlp(), batch_of(8)[0]
+    wrong = autobatch.infer_step(model)(lambda net, batch: net(batch))
+    right = autobatch.infer_step(model)(lambda batch, net: net(batch))
+    with logged() as messages:
+        for _ in range(2):
+            assert torch.equal(wrong(model, inputs), right(inputs, model))
+    assert ["no rows are found in this Sequential" in each for each in messages] == [True]
+
+
+@pytest.mark.parametrize("is_keyword", [False, True])
+def test_a_further_argument_that_the_step_changes_in_place_is_put_back(is_keyword):
+    def loss(model, inputs, targets):
+        return F.cross_entropy(model(inputs), targets.add_(1).remainder_(3))
+
+    model = mlp()
+    plain, step = copy.deepcopy(model), autobatch.train_step(model)(lambda x, targets: loss(model, x, targets))
+    batches = [batch_of(8, seed) for seed in range(4)]  # all alive, so that no tensor has an earlier one's id
+    with inject_oom(model[0], phase="backward", after=2) as fault, logged(logging.WARNING) as messages:
+        for inputs, targets in batches:
+            loss(plain, inputs, expected := targets.clone()).backward()
+            step(inputs, targets=targets) if is_keyword else step(inputs, targets)
+            assert torch.equal(targets, expected)
+    assert (fault.fired, [each for each in messages if not each.startswith("Ran out of memory")]) == (1, [])
+    assert_within_rounding(gradients(model), gradients(plain))
+
+
+def test_chunks_of_a_time_first_batch_can_be_viewed_as_the_batch_can():
+    class Flattening(nn.Linear):
+        def forward(self, inputs):
+            return super().forward(inputs.view(-1, 5)).view(*inputs.shape[:2], -1).cumsum(0)[-1]
+
+    model, inputs = Flattening(5, 3), torch.randn(7, 12, 5)
+    step = autobatch.infer_step(model)(lambda batch: model(batch).softmax(0))
+    with inject_oom(model) as fault:
+        output = step(inputs)
+    assert (fault.fired, step.strategy) == (1, "chunk")
+    torch.testing.assert_close(output, model(inputs).softmax(0))
 
 
 def generator(batch):

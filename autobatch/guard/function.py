@@ -50,7 +50,7 @@ class GuardedStep(Generic[Result]):
         functools.update_wrapper(self, function, updated=())
         self._function, self._recipe, self._owner = function, recipe, owner
         self._name: str | None = None
-        self._takes_self = owner is None and getattr(_first_parameter(function), "name", None) == "self"
+        self._takes_self = inspect.isfunction(function) and getattr(_first_parameter(function), "name", None) == "self"
         self._policy = MicroBatchPolicy()
         self._guard: Guard | None = None
         self._subjects: list[Any] = []

@@ -142,12 +142,19 @@ class ShapeTracer(StorageCounter):
 
 
 class CudaTracer(ShapeTracer):
-    """Also counts the one large temporary that is inside a common kernel: CUDA's backward of softmax."""
+    """Follows CUDA's kernels where their stand-ins for fake tensors differ from them."""
 
     def _run(self, operator: Any, args: Any, kwargs: dict[str, Any]) -> Any:
-        if name_of_operator(operator) == "_softmax_backward_data":
+        if name_of_operator(operator) == "_softmax_backward_data":  # which makes a temporary of the output's size
             _held_meanwhile = super()._run(torch.ops.aten.mul.Tensor, args[:2], {})
         return super()._run(operator, args, kwargs)
+
+    def _call(self, operator: Any, args: Any, kwargs: dict[str, Any]) -> Any:
+        if name_of_operator(operator) != "_grouped_mm":
+            return super()._call(operator, args, kwargs)
+        with self._fake_mode:  # its stand-in takes only bfloat16
+            halves = [each.bfloat16() for each in args[:2]]
+            return super()._call(operator, (*halves, *args[2:]), kwargs).to(args[0].dtype)
 
 
 def _grow_in_proportion(traces: dict[int, Trace]) -> bool:

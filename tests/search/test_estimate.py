@@ -285,6 +285,16 @@ def test_the_command_on_other_kinds_of_model(config, status, text, tmp_path, cap
     assert text in "".join(capsys.readouterr())
 
 
+@pytest.mark.slow
+def test_the_command_on_a_mixture_of_experts_in_each_precision(tmp_path, capsys):
+    (tmp_path / "config.json").write_text(json.dumps({"model_type": "mixtral", "num_hidden_layers": 1}))
+    sizes = []
+    for dtype in ("bfloat16", "float16", "float32"):
+        assert main(["estimate", str(tmp_path), "--dtype", dtype, "--json"]) == 0
+        sizes.append(json.loads(capsys.readouterr().out)["batch_size"])
+    assert sizes[0] == sizes[1] > 1.3 * sizes[2]
+
+
 @pytest.mark.parametrize(("arguments", "status"), [(["--help"], 0), (["gpt2", "--gpus", "two"], 2)])
 def test_help_and_wrong_flags_do_not_import_torch(arguments, status):
     command = [sys.executable, "-X", "importtime", "-m", "autobatch", "estimate", *arguments]

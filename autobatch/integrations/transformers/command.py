@@ -117,11 +117,11 @@ class _Job:
 
     def _build(self, options: Namespace) -> nn.Module:
         model: nn.Module = self._auto.from_config(self._config, dtype=self._dtype)
-        if options.checkpointing:
-            checkpoint_activations(model)
         if options.lora:
             peft = _imported("peft")
             model = peft.get_peft_model(model, peft.LoraConfig(r=options.lora, target_modules="all-linear"))
+        if options.checkpointing:
+            checkpoint_activations(model)
         return model
 
     @property

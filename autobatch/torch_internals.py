@@ -45,6 +45,7 @@ require(UntypedStorage, "_cdata")
 require(torch.ops.aten.add.Tensor, "_schema")
 require(nn.Module(), "_modules _parameters _buffers")
 require(nn.Module(), "_forward_hooks _forward_pre_hooks _backward_hooks _backward_pre_hooks")
+require(nn.modules.module, "_global_backward_hooks _global_backward_pre_hooks")
 
 HookTable = dict[int, Callable[..., Any]]  # by the ids of the hooks' handles, which only grow
 BatchNorm = torch.nn.modules.batchnorm._BatchNorm
@@ -98,8 +99,11 @@ def backward_hooks_of(module: nn.Module) -> list[Callable[..., Any]]:
     return [hook for table in tables for hook in table.values()]
 
 
-def has_backward_hooks(module: nn.Module) -> bool:
-    return bool(module._backward_hooks or module._backward_pre_hooks)
+def backward_hook_tables_of(module: nn.Module) -> list[HookTable]:
+    """The module's own, and those whose hooks run for every module."""
+    source = nn.modules.module
+    own = module._backward_pre_hooks, module._backward_hooks
+    return list(filter(None, (*own, source._global_backward_pre_hooks, source._global_backward_hooks)))
 
 
 def hook_tables_of_module(module: nn.Module) -> list[HookTable]:

@@ -9,6 +9,8 @@ from contextlib import closing
 from functools import cache, partial
 from typing import TypeVar
 
+from torch import nn
+
 from autobatch.data.layouts import structure_of
 from autobatch.data.micro_batches import Batch
 from autobatch.data.structure import name_of
@@ -28,7 +30,7 @@ from autobatch.step.base import Step
 from autobatch.strategies.analysis.analyse import analyse
 from autobatch.strategies.analysis.judge import Analysis
 from autobatch.strategies.analysis.values import Reason
-from autobatch.torch_internals import gradient_hooks_of, has_backward_hooks
+from autobatch.torch_internals import HookTable, backward_hook_tables_of, forward_hooks_of, hook_tables_of_tensor
 
 logger = logging.getLogger("autobatch")
 T = TypeVar("T")
@@ -91,10 +93,22 @@ class Analyses:
         return entry.analysis
 
     def _key_of(self, batch: Batch) -> object:
-        """Unfreezing a weight or adding a hook changes what backward runs, which no check of a forward pass shows."""
+        """What can change unseen by the check of each micro-batch: backward, and code that is torch's own."""
         inventory = self._saver.inventory()
-        weights = tuple((each.requires_grad, gradient_hooks_of(each)) for each in inventory.parameters())
-        return structure_of(batch.inputs), weights, tuple(map(has_backward_hooks, inventory.modules))
+        weights = tuple((each.requires_grad, _code_in(hook_tables_of_tensor(each))) for each in inventory.parameters())
+        return structure_of(batch.inputs), weights, tuple(map(_key_of_module, inventory.modules))
+
+
+def _key_of_module(module: nn.Module) -> object:
+    # The operators of torch's own hooks, such as `spectral_norm`'s, count as those of the line that called the module.
+    torchs = tuple(kind for kind in map(type, forward_hooks_of(module)) if kind.__module__.startswith("torch."))
+    return type(module), module.training, torchs, _code_in(backward_hook_tables_of(module))
+
+
+def _code_in(tables: list[HookTable]) -> object:
+    """The hooks' code and not the hooks, since a step may register them anew in each call."""
+    hooks = (getattr(hook, "func", hook) for table in tables for hook in table.values())
+    return frozenset(getattr(hook, "__code__", type(hook)) for hook in hooks) if tables else None
 
 
 def _unless_it_fails(work: Callable[[], T], instead: T) -> Callable[[], T]:

@@ -50,12 +50,14 @@ class Inventory:
         self.submodule_tables = list(filter(None, map(submodules_of, self.modules)))
         self.lazy_modules = [module for module in self.modules if isinstance(module, nn.modules.lazy.LazyModuleMixin)]
         self.slots = [(vars(module), name) for module in self.modules for name in own_attributes_of(module)]
+        # These are too many to save while they are empty, but a module may get its first submodule or weight later.
+        self._empty_tables = [x for of in (submodules_of, own_parameters_of) for x in map(of, self.modules) if not x]
         self._structure = self._structure_now()
         self.generators = RandomGenerators({model.device, *(each.device for each in self.parameters())}, things)
 
     def is_outdated(self) -> bool:
-        """Whether a module has since got other submodules or further attributes."""
-        return self._structure != self._structure_now()
+        """Whether a module has since got other submodules, its first weight or further attributes."""
+        return self._structure != self._structure_now() or any(self._empty_tables)
 
     def _structure_now(self) -> object:
         submodules = [list(table.values()) for table in self.submodule_tables]

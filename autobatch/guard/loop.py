@@ -122,6 +122,7 @@ class Guard:
                     else:
                         planner.record_failure(progress, order, part, outcome, compilation, state.has_copies_on_device)
                     del state, work, updates  # or what they hold would still take memory in the next attempt
+                    self._saver.look_again(batch)
                 elif order.is_skipped:
                     return self._skip(progress, limits)
                 elif outcome.parts:

@@ -7,6 +7,7 @@ from collections.abc import Hashable, Iterator
 from contextlib import AbstractContextManager, contextmanager, nullcontext
 
 from torch import Tensor, nn
+from torch.nn.parameter import is_lazy
 from torch.optim import Optimizer
 
 from autobatch.data.micro_batches import Batch
@@ -14,6 +15,7 @@ from autobatch.data.structure import tensors_in
 from autobatch.errors import UnsupportedError
 from autobatch.memory.storages import is_leaf
 from autobatch.recovery.oom import is_oom
+from autobatch.state.copy_on_write import CopyOnWrite
 from autobatch.state.inventory import Inventory, is_listed
 from autobatch.state.objects import SavedObjects
 from autobatch.state.reachable import objects_near
@@ -38,6 +40,7 @@ class StateSaver:
         self._changing_ids: set[int] = set()
         self._changing_arguments: set[int | str] = set()  # by position or name, since each call brings new tensors
         self._changing_kinds: set[Hashable] = set()
+        self._unsaved = CopyOnWrite([])  # the tensors of modules that were found only after an attempt had failed
         self._attempts, self._had_all_objects = 0, True
         self._is_new = self.on_device = True
         self._nearby: list[object] = []  # as `inventory` has just found them, for the save that follows
@@ -53,6 +56,16 @@ class StateSaver:
             self._inventory, self._listed_ids, self._is_new = Inventory(self._step.model, roots), listed_ids, True
             self.modules_key = list(map(id, self._inventory.modules))
         return self._inventory
+
+    def look_again(self, batch: Batch) -> None:
+        """After a failure. Each step looks only near the function, and misses a module that was added further away."""
+        things = objects_near([self._step.model.module, *self._roots(batch)])
+        known = set(map(id, self.inventory().listed))
+        if new := [thing for thing in things if is_listed(type(thing)) and id(thing) not in known]:  # type: ignore[arg-type]
+            self._inventory = None
+            self.inventory(batch)
+            tensors = (x for each in new if isinstance(each, nn.Module) for x in (*each.parameters(), *each.buffers()))
+            self._unsaved = CopyOnWrite([each for each in tensors if not is_lazy(each)])
 
     def _roots(self, batch: Batch | None) -> list[object]:
         step = self._step
@@ -161,6 +174,8 @@ class StateSaver:
                     self._changing_arguments.add(key)
             if state.objects is not None and state.objects.is_complete:
                 self._learn_kinds(state.objects, has_missed_some=is_retry and not had_all_objects)
+        unsaved, self._unsaved = self._unsaved, CopyOnWrite([])
+        self._warn(state, unsaved.lost() + [each for each in unsaved.tensors if each.grad is not None])
         if is_unknown:
             self._watched_ids.update(map(id, uncopied.tensors))
         elif is_retry:  # the failed attempt was not watched, and may have made these writes through `.data` too

@@ -31,6 +31,7 @@ class Inventory:
     def __init__(self, model: WrappedModel, roots: Iterable[object]) -> None:
         things = objects_near([model.module, *roots])
         self.model = model
+        self.listed = [thing for thing in things if is_listed(type(thing))]  # type: ignore[arg-type]
         self.modules = [thing for thing in things if isinstance(thing, nn.Module)]
         self.optimizers = [thing for thing in things if isinstance(thing, Optimizer)]
         self.schedulers = [thing for thing in things if isinstance(thing, LRScheduler)]
@@ -56,12 +57,13 @@ class Inventory:
         self.generators = RandomGenerators({model.device, *(each.device for each in self.parameters())}, things)
 
     def is_outdated(self) -> bool:
-        """Whether a module has since got other submodules, its first weight or further attributes."""
+        """Whether the modules have since gained submodules or attributes, or the optimizers have other weights."""
         return self._structure != self._structure_now() or any(self._empty_tables)
 
     def _structure_now(self) -> object:
         submodules = [list(table.values()) for table in self.submodule_tables]
-        return submodules, sum(map(len, self.attribute_tables)), [type(module) for module in self.lazy_modules]
+        kinds, optimized = list(map(type, self.lazy_modules)), list(map(id, parameters_of(self.optimizers)))
+        return submodules, sum(map(len, self.attribute_tables)), kinds, optimized
 
     def parameters(self) -> list[Tensor]:
         """The modules' parameters and other trainable tensors. One may be there twice."""

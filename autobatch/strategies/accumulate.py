@@ -8,12 +8,15 @@ from typing import Any
 
 import torch
 from torch import Tensor
+from torch.utils.hooks import RemovableHandle
 
 from autobatch.data.micro_batches import Batch
 from autobatch.data.structure import leaves, map_leaves, tensor_like
 from autobatch.state.saved import SavedState
 from autobatch.step.base import Step
+from autobatch.strategies.analysis.backward import custom_functions
 from autobatch.strategies.analysis.judge import Analysis
+from autobatch.strategies.errors import StaleAnalysis
 from autobatch.strategies.joining import Joiner, Rule
 from autobatch.strategies.observer import Observer
 from autobatch.strategies.same_state import FrozenWeights, SameNumbers, SameResults
@@ -58,12 +61,14 @@ def accumulate(
     unchanged = (numbers, SameResults(state)) if is_checked else ()
     for index, batch in enumerate(micro_batches):
         shares.totals.before_micro_batch(index)
-        earlier = repeats.earlier_like(batch, index)
+        earlier, next_hook_id = repeats.earlier_like(batch, index), RemovableHandle.next_id
         is_synced = batch is micro_batches[-1] or not step.is_training
         with step.grad_mode(), nullcontext() if is_synced else step.model.deferred_sync():
             with numbers.explaining(), observer.watching() if earlier is None else observer.reading_only(earlier):
                 output, loss = step.forward_and_loss(inputs.of(batch) if has_graph else batch)
             outputs.append(output)
+            if is_checked and not index and loss is not None:
+                _check_backward_code(analysis, loss, RemovableHandle.next_id - next_hook_id)
             observer.unused.check(output if loss is None else loss)
             frozen.check(loss)
             for each in unchanged:
@@ -84,6 +89,15 @@ def join(step: Step, outputs: list[Any], rule: Rule, joiner: Joiner) -> Any:
     if step.join is not None:
         return step.join(outputs)
     return outputs[0] if len(outputs) == 1 else joiner.join(outputs, rule)
+
+
+def _check_backward_code(analysis: Analysis, loss: Tensor, hooks: int) -> None:
+    """A step may switch on an autograd function or a gradient hook later, neither of which needs a new operator."""
+    code = {each.__qualname__ for each in custom_functions([loss])} | {f"hook {n + 1}" for n in range(hooks)}
+    if analysis.backward_code is None:
+        analysis.backward_code = code
+    elif added := code - analysis.backward_code:
+        raise StaleAnalysis(f"its backward pass has come to run {min(added)}")
 
 
 def _carries_graph(step: Step, batch: Batch) -> bool:

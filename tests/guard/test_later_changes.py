@@ -1,6 +1,7 @@
 """Changes to the model between two steps, once the step has been run and analysed without them."""
 
 from contextlib import ExitStack
+from types import SimpleNamespace
 
 import pytest
 import torch
@@ -9,8 +10,42 @@ from torch.nn.utils import parametrizations
 
 import autobatch
 from autobatch.testing import inject_oom
-from tests.checks import assert_within_rounding
-from tests.guard.twins import batch_of, classify
+from tests.checks import assert_within_rounding, logged, weights
+from tests.guard.twins import batch_of, classify, mlp
+
+
+class Normalized(torch.autograd.Function):
+    @staticmethod
+    def forward(_, inputs):
+        return inputs.view_as(inputs)
+
+    @staticmethod
+    def backward(_, gradient):
+        return gradient / gradient.norm()
+
+
+class Activation(nn.Module):
+    """What it does to its output is switched on later, and runs no operator."""
+
+    def __init__(self):
+        super().__init__()
+        self.extra = None
+
+    def forward(self, inputs):
+        output = inputs.tanh()
+        return output if self.extra is None else self.extra(output)
+
+
+def switch_on_an_autograd_function(model, _):
+    model[1].extra = Normalized.apply
+
+
+def switch_on_a_hook(model, _):
+    def hooked(output):
+        output.register_hook(lambda gradient: gradient / gradient.norm())
+        return output
+
+    model[1].extra = hooked
 
 
 def add_a_parametrization(model, _):
@@ -43,7 +78,7 @@ def add_a_second_gradient_hook(model, _):
 
 def train(change, *, fails):
     torch.manual_seed(0)
-    model = nn.Sequential(nn.Linear(5, 16), nn.Tanh(), nn.Linear(16, 16), nn.Tanh(), nn.Linear(16, 16))
+    model = nn.Sequential(nn.Linear(5, 16), Activation(), nn.Linear(16, 16), nn.Tanh(), nn.Linear(16, 16))
     with torch.no_grad():
         parametrizations.spectral_norm(model[4]).eval().parametrizations.weight.original.normal_()
     model[4].bias.register_hook(lambda gradient: gradient * 2)
@@ -65,6 +100,8 @@ def train(change, *, fails):
 @pytest.mark.parametrize(
     "change",
     [
+        switch_on_an_autograd_function,
+        switch_on_a_hook,
         add_a_parametrization,
         add_a_hook_of_torchs,
         start_the_power_iteration,
@@ -78,3 +115,37 @@ def test_the_state_is_that_of_an_undisturbed_run(change):
     assert strategies[:2] == ["accumulate"] * 2
     assert set(strategies[2:]) <= {"chunk", "checkpoint"}
     assert_within_rounding(actual, expected)
+
+
+def train_with_a_later_head(make_head, failing):
+    """The head lies too far from the function for the look that each step takes."""
+    torch.manual_seed(0)
+    model, job = mlp(), SimpleNamespace(state=SimpleNamespace(heads={"task": nn.Identity()}))
+    optimizer = torch.optim.SGD(model.parameters(), 0.1)
+
+    @autobatch.train_step(model, optimizer)
+    def step(batch):
+        return classify(lambda inputs: job.state.heads["task"](model(inputs)), batch)
+
+    whole = step.state_dict()
+    for index in range(5):
+        if index == 2:
+            head = job.state.heads["task"] = make_head()
+            optimizer.param_groups[0]["params"] += head.parameters()
+        step.load_state_dict(whole)
+        with inject_oom(model[0], phase="backward", after=0 if index in failing else 1) as fault:
+            step(batch_of(24, index))
+        assert fault.fired == (index in failing)
+    return model, head
+
+
+def test_a_head_that_is_added_far_from_the_function_keeps_no_gradient_of_a_failed_attempt():
+    expected, actual = (train_with_a_later_head(lambda: nn.Linear(3, 3), failing) for failing in ((), (2, 4)))
+    assert_within_rounding(weights(nn.ModuleList(actual)), weights(nn.ModuleList(expected)))
+
+
+def test_one_that_no_optimizer_has_is_found_by_the_first_failure_which_is_warned_of():
+    with logged() as messages:
+        _, head = train_with_a_later_head(lambda: nn.BatchNorm1d(3, affine=False), (2, 3, 4))
+    assert sum("may be made twice for this batch" in each for each in messages) == 1
+    assert head.num_batches_tracked == 3 + 1

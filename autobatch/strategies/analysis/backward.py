@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import threading
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import AbstractContextManager
 from types import FrameType, SimpleNamespace
 from typing import Any
@@ -18,8 +18,12 @@ from autobatch.torch_internals import custom_function_of
 
 def has_custom_function(outputs: Iterable[Tensor], input_nodes: Iterable[Any] = ()) -> bool:
     """Whether an autograd function, other than those of DDP, FSDP and DTensor, lies between the inputs and outputs."""
+    return any(custom_functions(outputs, input_nodes))
+
+
+def custom_functions(outputs: Iterable[Tensor], input_nodes: Iterable[Any] = ()) -> Iterator[type]:
     functions = filter(None, map(custom_function_of, nodes_behind(outputs, excluded=input_nodes)))
-    return any(not each.__module__.startswith(("torch.distributed", "torch.nn.parallel")) for each in functions)
+    return (each for each in functions if not each.__module__.startswith(("torch.distributed", "torch.nn.parallel")))
 
 
 def may_add_hook(func: Any, args: Any, result: Any, caller: FrameType) -> bool:

@@ -1,5 +1,6 @@
 """Changes to the model between two steps, once the step has been run and analysed without them."""
 
+import logging
 from contextlib import ExitStack
 from types import SimpleNamespace
 
@@ -149,3 +150,14 @@ def test_one_that_no_optimizer_has_is_found_by_the_first_failure_which_is_warned
         _, head = train_with_a_later_head(lambda: nn.BatchNorm1d(3, affine=False), (2, 3, 4))
     assert sum("may be made twice for this batch" in each for each in messages) == 1
     assert head.num_batches_tracked == 3 + 1
+
+
+def test_a_far_module_that_the_step_does_not_use_is_not_warned_of():
+    model, job = mlp(), SimpleNamespace(state=SimpleNamespace(best={}), classify=classify)
+    step = autobatch.train_step(model)(lambda batch: job.classify(model, batch))
+    step(batch_of(24))
+    job.state.best["model"] = mlp(nn.BatchNorm1d(16))
+    with inject_oom(model[0], above=7) as fault, logged(logging.WARNING) as messages:
+        step(batch_of(24))
+    assert (fault.fired, step.strategy) == (2, "accumulate")
+    assert [each for each in messages if not each.startswith("Ran out of memory")] == []

@@ -183,6 +183,7 @@ def inside_backward(context: Callable[[], AbstractContextManager[object]]) -> pa
 
 def fake_store() -> Any:
     """Importing it registers the "fake" backend, with which one process plays one rank of many."""
+    importlib.import_module("torch.distributed._tools.fake_collectives")  # or fake tensors have none in torch 2.9
     return importlib.import_module("torch.testing._internal.distributed.fake_pg").FakeStore()
 
 

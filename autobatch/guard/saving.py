@@ -16,7 +16,7 @@ from autobatch.errors import UnsupportedError
 from autobatch.memory.storages import is_leaf
 from autobatch.recovery.oom import is_oom
 from autobatch.state.copy_on_write import CopyOnWrite
-from autobatch.state.inventory import Inventory, is_listed
+from autobatch.state.inventory import Inventory, listed_among
 from autobatch.state.objects import SavedObjects
 from autobatch.state.reachable import objects_near
 from autobatch.state.saved import SavedState
@@ -40,7 +40,7 @@ class StateSaver:
         self._changing_ids: set[int] = set()
         self._changing_arguments: set[int | str] = set()  # by position or name, since each call brings new tensors
         self._changing_kinds: set[Hashable] = set()
-        self._unsaved = CopyOnWrite([])  # the tensors of modules that were found only after an attempt had failed
+        self._unsaved: CopyOnWrite | None = None  # the tensors of modules that were found only after a failure
         self._attempts, self._had_all_objects = 0, True
         self._is_new = self.on_device = True
         self._nearby: list[object] = []  # as `inventory` has just found them, for the save that follows
@@ -51,7 +51,7 @@ class StateSaver:
         if batch is None and self._inventory is not None:
             return self._inventory
         self._nearby = objects_near(roots := self._roots(batch), is_shallow=True)
-        listed_ids = [id(thing) for thing in self._nearby if is_listed(type(thing))]  # type: ignore[arg-type]
+        listed_ids = list(map(id, listed_among(self._nearby)))
         if self._inventory is None or listed_ids != self._listed_ids or self._inventory.is_outdated():
             self._inventory, self._listed_ids, self._is_new = Inventory(self._step.model, roots), listed_ids, True
             self.modules_key = list(map(id, self._inventory.modules))
@@ -61,7 +61,7 @@ class StateSaver:
         """After a failure. Each step looks only near the function, and misses a module that was added further away."""
         things = objects_near([self._step.model.module, *self._roots(batch)])
         known = set(map(id, self.inventory().listed))
-        if new := [thing for thing in things if is_listed(type(thing)) and id(thing) not in known]:  # type: ignore[arg-type]
+        if new := [thing for thing in listed_among(things) if id(thing) not in known]:
             self._inventory = None
             self.inventory(batch)
             tensors = (x for each in new if isinstance(each, nn.Module) for x in (*each.parameters(), *each.buffers()))
@@ -174,8 +174,9 @@ class StateSaver:
                     self._changing_arguments.add(key)
             if state.objects is not None and state.objects.is_complete:
                 self._learn_kinds(state.objects, has_missed_some=is_retry and not had_all_objects)
-        unsaved, self._unsaved = self._unsaved, CopyOnWrite([])
-        self._warn(state, unsaved.lost() + [each for each in unsaved.tensors if each.grad is not None])
+        if (unsaved := self._unsaved) is not None:
+            self._unsaved = None
+            self._warn(state, unsaved.lost() + [each for each in unsaved.tensors if each.grad is not None])
         if is_unknown:
             self._watched_ids.update(map(id, uncopied.tensors))
         elif is_retry:  # the failed attempt was not watched, and may have made these writes through `.data` too

@@ -134,9 +134,8 @@ def line_through(peaks: Mapping[int, int]) -> Forecast | None:
     """The rough forecast that peaks alone allow, or None if they do not rise."""
     if len(peaks) < 2:
         return None
-    (small, low), (large, high) = sorted(peaks.items())[-2:]
-    slope = (high - low) / (large - small)
-    return Forecast([Curve(high - slope * large, slope)]) if slope > 0 else None
+    forecast = lines_through(sorted(peaks.items())[-2:])
+    return forecast if forecast.curves[0].per_sample else None
 
 
 def lines_through(peaks: Sequence[tuple[int, int]]) -> Forecast:

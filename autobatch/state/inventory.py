@@ -31,7 +31,7 @@ class Inventory:
     def __init__(self, model: WrappedModel, roots: Iterable[object]) -> None:
         things = objects_near([model.module, *roots])
         self.model = model
-        self.listed = [thing for thing in things if is_listed(type(thing))]  # type: ignore[arg-type]
+        self.listed = listed_among(things)
         self.modules = [thing for thing in things if isinstance(thing, nn.Module)]
         self.optimizers = [thing for thing in things if isinstance(thing, Optimizer)]
         self.schedulers = [thing for thing in things if isinstance(thing, LRScheduler)]
@@ -89,6 +89,10 @@ class Inventory:
     def uses_batch_statistics(self) -> bool:
         norms: list[Any] = [module for module in self.modules if isinstance(module, BatchNorm)]
         return any(norm.training or norm.running_mean is None for norm in norms)
+
+
+def listed_among(things: Iterable[object]) -> list[object]:
+    return [thing for thing in things if is_listed(type(thing))]  # type: ignore[arg-type]
 
 
 def own_attributes_of(module: nn.Module) -> dict[str, Any]:

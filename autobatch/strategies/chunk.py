@@ -36,7 +36,7 @@ def chunked(
     state: SavedState,
 ) -> Iterator[None]:
     """Run the outermost of these modules in chunks of this many of the batch's rows."""
-    depth, own_trial = 0, current_trial.get()
+    depth = 0
 
     def inside(forward: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
         nonlocal depth
@@ -47,7 +47,7 @@ def chunked(
             depth -= 1
 
     def in_chunks(module: nn.Module, forward: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
-        if depth or current_trial.get() is not own_trial:  # the analysis of a step that this one calls
+        if depth or ((trial := current_trial.get()) and trial.is_analysis):  # of a step that this one calls
             return forward(*args, **kwargs)
         given = dict(leaves((args, kwargs)))
         chunking = modules[module].get(signature_of(given))

@@ -38,6 +38,7 @@ require(torch.utils, "_python_dispatch.TorchDispatchMode _python_dispatch.is_tra
 require(torch.utils, "_python_dispatch._get_current_dispatch_mode")
 require(torch.utils, "_python_dispatch.is_in_any_mode_without_ignore_compile_internals")
 require(torch._C, "_get_dispatch_mode _TorchDispatchModeKey.FAKE _autograd._get_current_graph_task_keep_graph")
+require(torch._C, "_autograd._top_saved_tensors_default_hooks")
 require(torch, "autograd._get_sequence_nr autograd.forward_ad._current_level _C._are_functorch_transforms_active")
 require(Tensor, "_version _fix_weakref _base _indices _values _backward_hooks _post_accumulate_grad_hooks")
 require(type("Function", (torch.autograd.Function,), {}), "_backward_cls._forward_cls")
@@ -66,6 +67,11 @@ own_buffers_of: Callable[[nn.Module], dict[str, Any]] = operator.attrgetter("_bu
 def is_inside_transform() -> bool:
     """Whether `torch.func` or forward-mode differentiation is at work. Their tensors are invalid once it has ended."""
     return torch._C._are_functorch_transforms_active() or torch.autograd.forward_ad._current_level >= 0
+
+
+def current_saved_tensors_hooks() -> tuple[Callable[[Tensor], Any], Callable[[Any], Tensor]]:
+    """The innermost pair that packs and unpacks what autograd saves. There must be one."""
+    return torch._C._autograd._top_saved_tensors_default_hooks(True)
 
 
 def sparse_parts(tensor: Tensor) -> tuple[Tensor, Tensor]:

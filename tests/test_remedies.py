@@ -110,6 +110,21 @@ def test_offloading_gives_backward_the_very_values_that_forward_saved():
     assert_identical(received, [values])
 
 
+@pytest.mark.cuda
+@pytest.mark.parametrize("columns", [slice(None), slice(0, 300), slice(0, None, 2), slice(0, 40)], ids=str)
+def test_offloading_keeps_the_strides_on_which_compiled_code_relies(columns):
+    whole = torch.randn(512, 512)
+    activation, weight = whole.cuda()[:, columns], torch.ones((), device="cuda", requires_grad=True)
+    with autobatch.offload_activations():
+        output = activation * weight
+    saved = output.grad_fn._saved_self
+    assert saved.stride() == activation.stride()
+    is_thin = saved.shape[1] == 40  # its gaps would take more memory than it does
+    assert (saved.data_ptr() == activation.data_ptr()) == is_thin
+    if not card.IS_DRY:
+        assert_identical(saved.cpu(), whole[:, columns])
+
+
 @pytest.mark.slow
 @pytest.mark.cuda
 def test_remedies_are_measured_and_not_left_applied():

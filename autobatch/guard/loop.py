@@ -213,7 +213,7 @@ class Guard:
         if may_be_oom(error):  # a library's error that the smallest plan raises twice was not for lack of memory
             return is_oom(error) or not progress.is_last_chance
         if isinstance(error, NotExact | StartOver) or (
-            (plan.checkpoints or plan.chunk_size or plan.offloads) and is_from_recomputing(type(error), str(error))
+            plan.changes_model and is_from_recomputing(type(error), str(error))
         ):
             return True
         is_guess = progress.analysis is not None and not progress.analysis.has_finished

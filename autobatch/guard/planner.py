@@ -301,6 +301,7 @@ class Planner:
     def _record_refusal(self, progress: Progress, plan: Plan, failure: Failure) -> None:
         """A strategy has found that it does not suit the batch."""
         kind = failure.error_type
+        is_recomputation = plan.changes_model and is_from_recomputing(kind, failure.message)
         if issubclass(kind, NeedsCountsFirst) and not self._counts_first:
             self._counts_first, progress.again = True, plan
         elif issubclass(kind, ChangesInput):
@@ -310,7 +311,7 @@ class Planner:
             progress.again = plan
         elif issubclass(kind, StaleAnalysis) and progress.analyses_made < _MOST_ANALYSES:
             progress.analysis, progress.analyses_made = None, progress.analyses_made or 1
-        elif plan.micro_batch_size and plan.is_exact and not is_from_recomputing(kind, failure.message):
+        elif plan.micro_batch_size and plan.is_exact and not is_recomputation:
             self._refuse(progress, failure.message.splitlines()[0][:300])
             self._refusal, self._pause = progress.refusal or "", self._next_pause
             self._next_pause = min(2 * self._next_pause + 1, _LONGEST_PAUSE)

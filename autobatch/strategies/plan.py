@@ -38,6 +38,11 @@ class Plan(NamedTuple):
         return not self.stage.startswith("inexact")
 
     @property
+    def changes_model(self) -> bool:
+        """Whether activations are recomputed or offloaded."""
+        return bool(self.checkpoints or self.chunk_size or self.offloads)
+
+    @property
     def strategy(self) -> Strategy:
         if not self.is_exact:
             return "inexact"
@@ -95,8 +100,7 @@ def applied(plan: Plan, step: Step, batch: Batch, analysis: Analysis, state: Sav
     )
     with ExitStack() as stack:
         # Compiled code would not see the changes, or would be compiled again for each.
-        is_changed = plan.checkpoints or plan.chunk_size or plan.offloads
-        if is_changed or analysis.runs_eagerly or has_cuda_graphs(state.model.device):
+        if plan.changes_model or analysis.runs_eagerly or has_cuda_graphs(state.model.device):
             stack.enter_context(uncompiled())
         if plan.offloads:
             stack.enter_context(offload_activations())

@@ -21,6 +21,7 @@ from autobatch.state.reachable import objects_near, slots_of
 from autobatch.state.rng import RandomGenerators, is_generator, reseed_cudnn
 from autobatch.strategies.errors import CannotRecompute, ChangesInput
 from autobatch.strategies.samples import OutputSamples
+from autobatch.strategies.saved_versions import SavedVersions
 from autobatch.torch_internals import base_of, is_graph_retained, is_inside_transform, version_of
 
 
@@ -125,13 +126,15 @@ class Recompute:
         inputs = [(tensor, version_of(tensor)) for tensor in tensors if not tensor.is_inference()]
         first_call = [(args, kwargs)]  # with the caller's own containers, which the function may add to
         errors: list[BaseException] = []
+        versions = SavedVersions(type(modules[0]).__name__)
 
         def run(*given: Tensor) -> Any:
             if not next(passes):
                 own_args, own_kwargs = first_call.pop()
                 reseed_cudnn(given_on | owned_on)
                 try:
-                    return function(*own_args, **own_kwargs)
+                    with versions.forward_pass():
+                        return function(*own_args, **own_kwargs)
                 except BaseException as error:  # older torches would keep their hooks on for as long as the error lives
                     return errors.append(error)
             if any(version_of(weight) != version for weight, version in weights):
@@ -144,7 +147,7 @@ class Recompute:
                 raise CannotRecompute(f"a tensor that {type(modules[0]).__name__} uses is changed in place")
             checkpoints.has_recomputed = True
             kept.state.detach_replaced()  # a forward hook may have replaced more
-            with _as_before(kept.state, kept.generators, restore_generators):
+            with _as_before(kept.state, kept.generators, restore_generators), versions.recomputation():
                 own_args, own_kwargs = map_leaves(
                     lambda leaf: given[leaf.index] if isinstance(leaf, _Slot) else leaf, kept.template
                 )

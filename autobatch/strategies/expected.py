@@ -32,7 +32,7 @@ class Expected:
     places: frozenset[Place]
     first_time_only: frozenset[Place]
     varying: frozenset[Key]
-    axes: Mapping[tuple[Site, str], set[object]]  # those along which each line's operators worked
+    axes: Mapping[tuple[Site | None, str], set[object]]  # those along which each line's operators worked
     skips_compiled_code: bool = False
     is_blind_to_values: bool = False  # no value of the batch reached Python, not even as a shape
     can_count_rows: bool = False  # Python has each row's own values or lengths, in lists or arrays
@@ -94,10 +94,10 @@ def numbers_in(name: str, arguments: Mapping[str, Any], result: Any) -> list[str
     return [repr(each) for each in values if isinstance(each, int | float | str)]
 
 
-def axes_of(ops: Iterable[Op]) -> dict[tuple[Site, str], set[object]]:
-    axes: dict[tuple[Site, str], set[object]] = {}
+def axes_of(ops: Iterable[Op], caller: Site | None = None) -> dict[tuple[Site | None, str], set[object]]:
+    axes: dict[tuple[Site | None, str], set[object]] = {}
     for op in ops:
-        axes.setdefault(op.key[:2], set()).add(axes_in(op.arguments))
+        axes.setdefault((None if op.key[0] == caller else op.key[0], op.name), set()).add(axes_in(op.arguments))
     return axes
 
 

@@ -127,11 +127,11 @@ class Observer:
         place: Place = site, operators.mode_of(name, arguments)
         if place in expected.first_time_only or (expected.skips_compiled_code and is_in_compiled_code()):
             return result
-        if (axes := axes_in(arguments)) not in expected.axes.get(key[:2], (axes,)):
+        place = None if site == self._caller else site, place[1]
+        if (axes := axes_in(arguments)) not in expected.axes.get((place[0], name), (axes,)):
             self._other_axis = self._other_axis or f"`{name}` at {site} works along another axis than before"
         if name == "masked_scatter" and arguments["mask"].expand_as(result).sum() != arguments["source"].numel():
             self._unused_source = site  # in the whole batch, the next rows would get what is left
-        place = None if site == self._caller else site, place[1]
         if not self._path or self._path[-1][0] != place:
             self._path.append((place, []))
         if name in _SELECTIONS and not result.numel():

@@ -82,6 +82,21 @@ def test_the_step_is_analysed_again(loss):
     assert (model[0].rate, schedule) == (plain[0].rate, plain_schedule)
 
 
+def test_one_of_torchs_layers_comes_to_work_along_the_rows_in_a_chunked_module():
+    model, x = nn.Sequential(nn.Linear(4, 4), nn.Softmax(1), Block()), torch.randn(12, 4)
+    plain, strategies = copy.deepcopy(model), []
+    step = autobatch.train_step(model, exact=True)(lambda x: model(x).std())
+    with inject_oom(model[2][0], above=4) as fault:
+        for axis in (1, 0):
+            model[1].dim = plain[1].dim = axis
+            step(x)
+            strategies.append(step.strategy)
+            plain(x).std().backward()
+    assert fault.fired
+    assert strategies == ["chunk", "chunk"]
+    assert_within_rounding(gradients(model), gradients(plain))
+
+
 EXTRAS = {
     "none": lambda scores, loss: None,
     "zero": lambda scores, loss: 0.0,

@@ -159,8 +159,8 @@ def _chunking(
     if has_escaped or has_written or large.has_changed_inputs or large.has_recording_hook or not outputs:
         return None
     # cuDNN draws a seed only in a module's first call, which must still count as the same way of calling it.
-    own = (op for op in ops if op.key[0] != large.caller and op.name not in operators.CUDNN_SEEDING)
-    places, axes = places_of(ops, caller=large.caller), axes_of(own)
+    own = (op for op in ops if op.name not in operators.CUDNN_SEEDING)
+    places, axes = places_of(ops, caller=large.caller), axes_of(own, large.caller)
     unused = unused_operators(ops, flow.values, (large.outputs[path] for path in returned.values()))
     return Chunking(inputs, outputs, Expected(places, first_time_only, flow.varying(), axes, unused=unused))
 

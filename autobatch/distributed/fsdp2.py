@@ -33,7 +33,7 @@ class Fsdp2(Wrapper):
                 "fsdp_params _training_state _sharded_state _all_gather_result _post_reduce_event _all_reduce_state "
                 "_reshard_after_forward_event _partial_reduce_output _post_forward_indices _reshard_after_forward",
             )
-            require(group, "_all_reduce_hook")
+            require(group, "_all_reduce_hook _reduce_scatter_comm")
             for parameter in group.fsdp_params:
                 require(parameter, "to_sharded sharded_param unsharded_accumulated_grad _orig_size")
                 require(type(parameter), "unsharded_param")
@@ -83,7 +83,7 @@ class Fsdp2(Wrapper):
         return kept + sum(passing[-2:])
 
     def hooks_on_each_micro_batch(self) -> list[Any]:
-        return [group._all_reduce_hook for group in self._groups if group._all_reduce_hook]
+        return [hook for group in self._groups for hook in (group._all_reduce_hook, group._reduce_scatter_comm) if hook]
 
     def unit_bytes(self) -> list[int]:
         return [_gathered_bytes(group) for group in self._groups]

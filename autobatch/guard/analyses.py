@@ -96,7 +96,8 @@ class Analyses:
         """What can change unseen by the check of each micro-batch: backward, and code that is torch's own."""
         inventory = self._saver.inventory()
         weights = tuple((each.requires_grad, _code_in(hook_tables_of_tensor(each))) for each in inventory.parameters())
-        return structure_of(batch.inputs), weights, tuple(map(_key_of_module, inventory.modules))
+        modules = tuple(map(_key_of_module, inventory.modules))
+        return structure_of(batch.inputs), weights, modules, self._step.model.has_own_hook_on_each_micro_batch()
 
 
 def _key_of_module(module: nn.Module) -> object:

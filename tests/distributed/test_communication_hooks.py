@@ -1,6 +1,7 @@
 """A communication hook that is not linear must get the whole batch's gradient."""
 
 import pytest
+import torch
 import torch.distributed as dist
 
 import autobatch
@@ -23,10 +24,20 @@ def for_fsdp1(state, gradient, shard=None):
         shard.copy_(gradient.chunk(dist.get_world_size())[dist.get_rank()])
 
 
+class ClippingReduceScatter:
+    def allocate(self, size, *, dtype, device):
+        return torch.empty(size, dtype=dtype, device=device)
+
+    def __call__(self, output_tensor, input_tensor, group, op, async_op=False):
+        return dist.reduce_scatter_tensor(output_tensor, clip(input_tensor), op, group, async_op)
+
+
 def hooked(name):
-    model, net, optimizer = build(name)
+    model, net, optimizer = build(name.removesuffix("-custom"))
     if name == "fsdp2":
         net.units[1].set_all_reduce_hook(clip)
+    elif name == "fsdp2-custom":
+        net.units[1].set_custom_reduce_scatter(ClippingReduceScatter())
     else:
         model.register_comm_hook(None, for_ddp if "ddp" in name else for_fsdp1)
     return model, net, optimizer
@@ -41,6 +52,7 @@ def hooked(name):
         ("ddp-static", "chunk"),
         ("fsdp1", "chunk"),
         ("fsdp2", "chunk"),
+        ("fsdp2-custom", "chunk"),
     ],
 )
 def test_a_hook_that_clips(name, strategy):
@@ -51,3 +63,20 @@ def test_a_hook_that_clips(name, strategy):
             step(batch_for(index))
     assert (any(everyones(fault.fired)), step.strategy) == (True, strategy)
     assert_within_rounding(weights(model), train_plainly(twin, twins_optimizer, lambda x: twin(x).square().mean()))
+
+
+@pytest.mark.ranks(2)
+def test_a_hook_that_is_added_after_the_analysis():
+    (model, net, optimizer), (twin, twins_net, twins_optimizer) = build("fsdp2"), build("fsdp2")
+    step, strategies = autobatch.train_step(model, optimizer, exact=True)(lambda x: model(x).square().mean()), []
+    with on_rank(1, net.units[1].up, above=3) as fault:
+        for index in range(2):
+            step(batch_for(index))
+            strategies.append(step.strategy)
+            twin(batch_for(index)).square().mean().backward()
+            twins_optimizer.step()
+            twins_optimizer.zero_grad()
+            for each in (net, twins_net):
+                each.units[1].set_all_reduce_hook(clip)
+    assert (any(everyones(fault.fired)), strategies) == (True, ["accumulate", "chunk"])
+    assert_within_rounding(weights(model), weights(twin))

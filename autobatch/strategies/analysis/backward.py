@@ -9,11 +9,12 @@ from types import FrameType, SimpleNamespace
 from typing import Any
 
 import torch.utils.checkpoint
-from torch import Tensor
+from torch import Tensor, nn
+from torch.autograd.graph import get_gradient_edge
 
 from autobatch.patching import patched
 from autobatch.step.autograd import nodes_behind
-from autobatch.torch_internals import custom_function_of
+from autobatch.torch_internals import custom_function_of, gradient_hooks_of
 
 
 def has_custom_function(outputs: Iterable[Tensor], input_nodes: Iterable[Any] = ()) -> bool:
@@ -24,6 +25,27 @@ def has_custom_function(outputs: Iterable[Tensor], input_nodes: Iterable[Any] = 
 def custom_functions(outputs: Iterable[Tensor], input_nodes: Iterable[Any] = ()) -> Iterator[type]:
     functions = filter(None, map(custom_function_of, nodes_behind(outputs, excluded=input_nodes)))
     return (each for each in functions if not each.__module__.startswith(("torch.distributed", "torch.nn.parallel")))
+
+
+def hooks_on_weights(weights: Iterable[Tensor], *, with_nodes: bool) -> tuple[bool, bool]:
+    """Whether a hook gets a weight's gradient before that is accumulated, and whether one runs afterwards.
+
+    `with_nodes` counts those on the weights' nodes of the graph, which Horovod and Megatron use, and so does FSDP1.
+    """
+    found = []
+    for weight in weights:
+        found.append(gradient_hooks_of(weight))
+        is_plain = type(weight) is nn.Parameter and weight.layout == torch.strided and not weight.is_nested
+        if with_nodes and is_plain and weight.requires_grad:
+            node = get_gradient_edge(weight).node
+            found.append((_has_hook(node.register_prehook), _has_hook(node.register_hook)))
+    return any(before for before, _ in found), any(after for _, after in found)
+
+
+def _has_hook(register: Callable[[Any], Any]) -> bool:
+    """A node does not list its hooks, but the handle of a new one refers to the table that holds them all."""
+    with register(lambda *_: None) as handle:
+        return len(handle.hooks_dict_ref()) > 1
 
 
 def may_add_hook(func: Any, args: Any, result: Any, caller: FrameType) -> bool:

@@ -103,6 +103,19 @@ def compare_with_parts(
     return Reason(f"rows give {what} together than they do apart", evidence=evidence)
 
 
+def disturbs_earlier_gradients(runner: Runner, step: Step, batch: Batch) -> Reason | None:
+    """Backward code may assign to `.grad` or scale it, which runs that start without gradients do not show."""
+    if not step.model.defers_all_syncs():  # then each micro-batch's gradient is made apart, and reduced
+        return None
+    with step.model.deferred_sync():
+        run = runner.run(batch, backward_scale=0, is_second_pass=True)
+    if run.gradients is None or run.earlier_gradients is None:
+        return None
+    before, after = run.earlier_gradients[:-1], run.gradients[:-1]
+    is_changed = ((before != after) & before.isfinite() & after.isfinite()).any()
+    return Reason("its backward pass changes the gradients that an earlier micro-batch left") if is_changed else None
+
+
 def ignores_padding(runner: Runner, step: Step, batch: Batch, size: int, rules: tuple[Rule, Rule]) -> bool:
     """Whether the shortest row is seen to count for the same without its padding as it does beside the longest."""
     if batch.layout is None or len(lengths := lengths_of(batch.data) or ()) != batch.rows:

@@ -18,7 +18,8 @@ from autobatch.data.structure import Path, is_array, leaves
 from autobatch.state.saved import SavedState
 from autobatch.step.base import Step
 from autobatch.strategies.analysis import operators
-from autobatch.strategies.analysis.checks import compare_with_parts, rows_to_compare
+from autobatch.strategies.analysis.backward import hooks_on_weights
+from autobatch.strategies.analysis.checks import compare_with_parts, disturbs_earlier_gradients, rows_to_compare
 from autobatch.strategies.analysis.chunkable import (
     CallKey,
     Chunking,
@@ -38,7 +39,6 @@ from autobatch.strategies.expected import Expected, axes_of, forms_of, numbers_o
 from autobatch.strategies.joining import Rule
 from autobatch.strategies.unused import unused_operators
 from autobatch.strategies.unwatched import modules_without
-from autobatch.torch_internals import gradient_hooks_of
 
 _REDUCED = (Kind.SUM, Kind.COUNT, Kind.MAX, Kind.MIN)
 
@@ -118,7 +118,10 @@ def judge(
     held = cache(lambda rows, **where: bytes_by_rows(chunkable(), traces[1], traces[2], sizes, rows, **where))
     analysis.bytes_in_chunk = partial(held, in_chunks=True)
     analysis.bytes_outside_chunks = partial(held, in_chunks=False)
-    changes = _state_reasons(step, runs, state)
+    has_hooks, has_later_hooks = hooks_on_weights(
+        state.parameters(), with_nodes=step.is_training and not step.model.is_sharded
+    )
+    changes = _state_reasons(step, runs, state, has_later_hooks=has_later_hooks)
     doubts, analysis.operators = [*changes, *reader.reasons], len(large.trace.ops)
     if not _reaches_the_model(small, large):
         return replace(
@@ -140,7 +143,6 @@ def judge(
             binding, key=lambda reason: not reason.is_certain, default=Reason("it makes its own updates")
         )
         return analysis
-    has_hooks = any(gradient_hooks_of(each)[0] for each in state.parameters())
     with_gradients = large.loss is not None and (large.has_custom_backward or has_hooks)
     size, rules = max(batch.splitter.multiple_of, analysis.min_rows), (analysis.loss, analysis.output)
     divides_by_count = _may_divide_by_a_count(analysis)
@@ -168,6 +170,8 @@ def judge(
         if problem is not None:
             analysis.reason = problem._replace(text=doubts[0].text) if doubts and problem.is_certain else problem
             break
+    if with_gradients and compared and analysis.reason is None:
+        analysis.reason = disturbs_earlier_gradients(runner, step, compared[0])
     analysis.expected = None if doubts else analysis.expected
     return analysis
 
@@ -304,7 +308,7 @@ def _loss_of(run: Run) -> float:
     return float(run.loss) if type(run.loss) is torch.Tensor else 0.0
 
 
-def _state_reasons(step: Step, runs: list[Run], state: SavedState) -> list[Reason]:
+def _state_reasons(step: Step, runs: list[Run], state: SavedState, *, has_later_hooks: bool) -> list[Reason]:
     names = [
         name for run in runs for found in run.changes.values() for name, rows in found if rows or run is not runs[0]
     ]
@@ -321,7 +325,7 @@ def _state_reasons(step: Step, runs: list[Run], state: SavedState) -> list[Reaso
                 else "changes a tensor that outlives the step"
             )
             reasons.append(Reason(f"`{op.name}` at {op.key[0]} {what}"))
-    if any(gradient_hooks_of(each)[1] for each in state.parameters()):
+    if has_later_hooks:
         reasons.append(
             Reason("a hook runs whenever a gradient has been accumulated, which must be once for each batch")
         )

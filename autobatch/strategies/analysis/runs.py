@@ -62,7 +62,8 @@ class Run:
     changed_in_backward: list[str] = field(default_factory=list)  # names of state
     hidden_write: Path | None = None  # an entry of the batch that it changed through `.data` or NumPy
     positions_outside_torch: bytes | None = None  # of Python's and NumPy's generators, if they have moved
-    gradients: Tensor | None = None  # a row of a few elements for each
+    gradients: Tensor | None = None  # a row of a few elements for each parameter, and a last one for the inputs
+    earlier_gradients: Tensor | None = None  # the same, before a second pass
     changes: Changes = field(default_factory=dict)
 
     def plain_outputs(self) -> dict[Path, Any]:
@@ -91,11 +92,13 @@ class Runner:
         backward_scale: float | None = None,
         watch: Any = None,
         draws_first: bool = False,
+        is_second_pass: bool = False,
     ) -> Run:
         """With `backward_scale`, also back-propagate that multiple of the loss. Module attributes stay as changed.
 
         All runs start from the same random state, except that `draws_first` moves torch's generators on. A run on
-        fake tensors reads from them the numbers that `like` read.
+        fake tensors reads from them the numbers that `like` read. With `is_second_pass`, a whole pass comes first and
+        leaves its gradients, as an earlier micro-batch does.
         """
         step, state = self._step, self._state
         run = Run(Trace(state.copy_on_write.backup, SafeRunner(is_fake=is_fake, like=like.runner if like else None)))
@@ -104,6 +107,11 @@ class Runner:
             if draws_first:
                 state.inventory.generators.advance_torch()
             with self._setting(keeps_activations=self._keeps_activations or backward_scale is not None):
+                if is_second_pass:
+                    first = Run(Trace(state.copy_on_write.backup, SafeRunner()))
+                    self._forward(first, private_copy(batch), 1.0, nullcontext)
+                    run.earlier_gradients = first.gradients
+                    del first
                 own = private_copy(batch)
                 with _noting_hidden_writes(run, batch, own):
                     self._forward(run, own, backward_scale, watch or nullcontext)

@@ -112,7 +112,7 @@ class Dataflow:
             return self._made(pair)
         if op.is_dtensors_own and kinds == {Kind.ROWS} and op.name.endswith(("into_tensor", "scatter_tensor")):
             return follow_resharding(pair)
-        if "::" in op.name:
+        if "::" in op.name and op.name not in operators.QUANTIZED_LINEARS:
             return mixed(op, "is not known to treat rows apart", is_certain=op.name.startswith(("c10d", "_c10d")))
         return follow_sums(pair) or follow_rows(pair)
 

@@ -55,6 +55,8 @@ ALONG_DIMS = _names(
     "_fft_r2c _fft_c2r _fft_c2c _softmax_backward_data _log_softmax_backward_data diagonal"
 )
 MATRIX_PRODUCTS = _names("mm addmm bmm baddbmm mv addmv dot _addmm_activation")
+# These multiply their first argument by a quantized weight, as in QLoRA.
+QUANTIZED_LINEARS = _names("bitsandbytes::gemm_4bit")
 # The first dimension of these is the batch.
 _BATCH_FIRST = _names(
     "convolution _convolution native_group_norm grid_sampler_2d grid_sampler_3d cudnn_grid_sampler im2col col2im "
@@ -82,6 +84,8 @@ def keeps_rows_apart(name: str, arguments: Mapping[str, Any], argument: str, axi
         return axis < ndim - _TRAILING[name] and argument not in ("weight", "test_elements", "boundaries")
     if name in _BATCH_FIRST:
         return axis == 0 and "weight" not in argument and "bias" not in argument
+    if name in QUANTIZED_LINEARS:
+        return is_first and axis < ndim - 1
     if "pool" in name or "upsample" in name:
         return axis < ndim - (3 if "3d" in name else 1 if "1d" in name else 2) and "fractional" not in name
     if name in ("native_layer_norm", "_fused_rms_norm"):

@@ -11,8 +11,10 @@ from types import CodeType, FrameType
 from typing import NamedTuple
 
 # These branch on the batch without changing the result: they leave out an attention mask that hides nothing, stop
-# generating once every row has ended, assert that shapes match, or add to a metric's totals.
+# generating once every row has ended, assert that shapes match, or add to a metric's totals. bitsandbytes calls the
+# same kernel from another line when gradients are off, as they are inside a reentrant checkpoint.
 _HARMLESS = (
+    "bitsandbytes.autograd.",
     "transformers.utils.import_utils",
     "transformers.masking_utils",
     "transformers.modeling_attn_mask_utils",

@@ -5,12 +5,14 @@ from __future__ import annotations
 import gc
 from collections import Counter
 from collections.abc import Iterable, Iterator
+from functools import lru_cache
 from itertools import compress
 from typing import Any
 from weakref import WeakSet
 
 import torch
 from torch import Tensor, UntypedStorage
+from torch.nn import UninitializedBuffer, UninitializedParameter
 
 from autobatch.torch_internals import (
     has_storage,
@@ -22,7 +24,7 @@ from autobatch.torch_internals import (
     without_torch_function,
 )
 
-PLAIN_TENSORS = frozenset({Tensor, torch.nn.Parameter})
+_PLAIN_TENSORS = frozenset({Tensor, torch.nn.Parameter})
 _META = torch.device("meta")
 _uncounted: WeakSet[UntypedStorage] = WeakSet()
 
@@ -42,6 +44,13 @@ def tensors_among(values: Any) -> list[Tensor]:
     return [tensor for value in inner for tensor in tensors_among(value)]
 
 
+@lru_cache(maxsize=256)
+def is_ordinary(kind: type[Any]) -> bool:
+    """Whether its instances are tensors that hold their own elements, unlike a DTensor or a lazy parameter."""
+    is_tensor = issubclass(kind, Tensor) and not issubclass(kind, (UninitializedParameter, UninitializedBuffer))
+    return is_tensor and kind.__torch_dispatch__ is Tensor.__torch_dispatch__
+
+
 def is_leaf(tensor: Tensor) -> bool:
     try:
         return tensor.is_leaf
@@ -56,8 +65,8 @@ def clear_gradients(tensors: Iterable[Tensor]) -> None:
 
 def dense_parts(tensor: Tensor) -> Iterator[Tensor]:
     """The ordinary tensors behind a tensor: itself, a DTensor's local shard, a sparse one's indices and values."""
-    is_ordinary = type(tensor) in PLAIN_TENSORS and has_storage(tensor)
-    return iter((tensor,)) if is_ordinary else _parts_of(tensor)
+    is_plain = type(tensor) in _PLAIN_TENSORS and has_storage(tensor)
+    return iter((tensor,)) if is_plain else _parts_of(tensor)
 
 
 def _parts_of(tensor: Tensor) -> Iterator[Tensor]:

@@ -9,7 +9,7 @@ from typing import Any
 from torch import Tensor, nn
 from torch.nn.parameter import is_lazy
 
-from autobatch.memory.storages import PLAIN_TENSORS, dense_parts, is_leaf
+from autobatch.memory.storages import dense_parts, is_leaf, is_ordinary
 from autobatch.state.arrays import is_ndarray
 from autobatch.state.containers import (
     CONTAINERS,
@@ -25,6 +25,7 @@ from autobatch.state.containers import (
 from autobatch.state.detaching import detached_copies, has_graph
 from autobatch.state.reachable import objects_near
 from autobatch.state.wrapper_attributes import attributes_of
+from autobatch.torch_internals import without_torch_function
 
 _SCALARS = frozenset({int, float, bool, str, type(None)})
 _FOLLOWED = CONTAINERS | {tuple}
@@ -74,7 +75,8 @@ class SavedAttributes:
 
     def add_data_of(self, tensors: Iterable[Any]) -> None:
         """Save which memory these tensors view, which an assignment to `.data` changes without writing to any."""
-        self._assignable |= {id(each): (each, each.data) for each in tensors if type(each) in PLAIN_TENSORS}
+        with without_torch_function():
+            self._assignable |= {id(each): (each, each.data) for each in tensors if is_ordinary(type(each))}  # type: ignore[arg-type]
 
     def forget_data(self, tensors: Iterable[Tensor] | None = None) -> None:
         """Let go of that memory, or an optimizer that assigns to `.data` would run beside the old weights."""

@@ -14,9 +14,9 @@ from torch.optim import Optimizer
 from torch.optim.lr_scheduler import LRScheduler
 
 from autobatch.distributed.model import WrappedModel, is_fsdp, is_wrapper_module
-from autobatch.memory.storages import is_leaf
+from autobatch.memory.storages import is_leaf, is_ordinary
 from autobatch.state.optimizers import parameters_of
-from autobatch.state.reachable import objects_near
+from autobatch.state.reachable import is_users, objects_near, vars_of
 from autobatch.state.rng import RandomGenerators, is_generator
 from autobatch.state.wrapper_attributes import attributes_of
 from autobatch.torch_internals import BatchNorm, own_buffers_of, own_parameters_of, submodules_of
@@ -45,6 +45,10 @@ class Inventory:
         self._leaves = [tensor for tensor in loose if tensor.requires_grad and is_leaf(tensor)]
         # Hooks keep counts and per-sample gradients in attributes of a weight, as Opacus does.
         self.tables_on_weights = [vars(each) for each in self.parameters() if not is_lazy(each)]
+        self.tables_with_state = [] if self.has_fsdp else tables_with_state_on(self.parameters())
+        # These describe a weight's `.data`, as the scales of a quantized one do, and must go back whenever that does.
+        on_weights = (each for table in self.tables_with_state for each in table.values() if is_users(type(each)))
+        self.tables_on_weights += [vars_of(x) for x in on_weights if not (callable(x) or isinstance(x, Tensor))]
         self.buffer_tables = list(map(own_buffers_of, self.modules))
         self.own_modules = [module for module in self.modules if not is_wrapper_module(module)]
         self.attribute_tables = list(map(attributes_of, self.modules))
@@ -93,6 +97,11 @@ class Inventory:
 
 def listed_among(things: Iterable[object]) -> list[object]:
     return [thing for thing in things if is_listed(type(thing))]  # type: ignore[arg-type]
+
+
+def tables_with_state_on(weights: Iterable[Any]) -> list[dict[str, Any]]:
+    """The weights' attributes, such as Megatron's `main_grad`. Those of a wrapper subclass are the weight itself."""
+    return [vars(each) for each in weights if is_ordinary(type(each))]  # type: ignore[arg-type]
 
 
 def own_attributes_of(module: nn.Module) -> dict[str, Any]:

@@ -15,7 +15,7 @@ from autobatch.state.arrays import SavedArrays, has_own_memory
 from autobatch.state.attributes import SavedAttributes
 from autobatch.state.backup import Backup
 from autobatch.state.containers import CONTAINERS, affordable, container_class
-from autobatch.state.inventory import own_attributes_of
+from autobatch.state.inventory import own_attributes_of, tables_with_state_on
 from autobatch.state.reachable import slots_of, vars_of
 from autobatch.state.requires_grad import SavedRequiresGrad
 from autobatch.state.saved import SMALL_ELEMENTS
@@ -36,6 +36,8 @@ def save_attributes(modules: Collection[nn.Module], *, with_weights: bool = Fals
         tables += [vars(each) for each in own_parameters_of(module).values() if with_weights and each is not None]
         tables += [own_buffers_of(module), *filter(None, [submodules_of(module)])]
         values += [*own_attributes_of(module).values(), *own_buffers_of(module).values()]
+        on_weights = tables_with_state_on(own_parameters_of(module).values()) if with_weights else []
+        values += [value for table in on_weights for value in table.values()]
     attributes.add_tables(tables)
     attributes.add(values)
     return attributes

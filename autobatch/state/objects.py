@@ -168,7 +168,8 @@ def _reachable(
     def is_new(thing: object) -> bool:
         return not (id(thing) in nodes or id(thing) in optimizers_own) and (kinds is None or _kind_of(thing) in kinds)
 
-    starts = [_Node(module, belongs_to_model=True, is_in_module=True) for module in inventory.modules]
+    holders = (*inventory.modules, *filter(None, inventory.tables_with_state))
+    starts = [_Node(each, belongs_to_model=True, is_in_module=True) for each in holders]
     starts += [_Node(batch, is_in_batch=True), *(_Node(root) for root in roots or () if is_followed(root))]
     for node in starts:
         if is_new(node.thing):

@@ -5,6 +5,7 @@ from __future__ import annotations
 import gc
 from collections.abc import Collection, Iterable, MutableMapping
 from itertools import chain
+from typing import Any
 from weakref import WeakKeyDictionary
 
 import torch
@@ -96,7 +97,7 @@ class SavedState:
         attributes.add_tables(inventory.attribute_tables + inventory.buffer_tables + inventory.submodule_tables)
         attributes.add([table.get(name) for table, name in inventory.slots])
         attributes.add(self.objects.tensors if self.objects else ())
-        attributes.add(chain.from_iterable([table.values() for table in filter(None, inventory.buffer_tables)]))
+        attributes.add(_values_in(inventory.buffer_tables + inventory.tables_with_state))
         attributes.add([scaler_stages(scaler) for scaler in inventory.scalers if scaler.is_enabled()])
         scalers = inventory.scalers if self.updates is not None else []  # such a step also updates their scale
         for owner in (*inventory.lazy_modules, *scalers, *self._helpers()):
@@ -141,6 +142,7 @@ class SavedState:
             attributes.add_attribute(module, "training")
             attributes.add(module.buffers(recurse=False))
         attributes.add_tables([] if inventory.has_fsdp else inventory.tables_on_weights)
+        attributes.add(_values_in(inventory.tables_with_state))
         self._parameters += parameters_of(inventory.optimizers)
         attributes.add(self._parameters + (self.objects.tensors if self.objects else []))
         attributes.add(self._held.tensors if self._held else [])
@@ -272,6 +274,10 @@ class SavedState:
             backup.close()
         if self.updates is not None:
             self.updates.close()
+
+
+def _values_in(tables: list[dict[str, Any]]) -> Iterable[object]:
+    return chain.from_iterable([table.values() for table in filter(None, tables)])
 
 
 def _collections_of_older_objects(more: int = 0) -> int:

@@ -52,16 +52,24 @@ class Layer(nn.Linear):
         return super().forward(x) * self.average + x @ self.frozen * self.queue.mean() / 8
 
 
-def network(change):
-    return nn.Sequential(*(nn.Sequential(Layer(change), nn.Tanh()) for _ in range(3)))
+class Tagged(nn.Parameter):
+    """A class of its own, as the weights of bitsandbytes and Geoopt have."""
 
 
+def network(change, kind=nn.Parameter):
+    model = nn.Sequential(*(nn.Sequential(Layer(change), nn.Tanh()) for _ in range(3)))
+    for each in model.parameters():
+        each.__class__ = kind
+    return model
+
+
+@pytest.mark.parametrize("kind", [nn.Parameter, Tagged])
 @pytest.mark.parametrize("healthy_steps", [0, 1])
 @pytest.mark.parametrize(
     "change", [max_norm, decay, running_average, teacher, queue, new_parameter, new_parameter_without_rows]
 )
-def test_the_assignment_is_made_once(change, healthy_steps):
-    model, batch = network(change), torch.randn(16, 8)
+def test_the_assignment_is_made_once(change, healthy_steps, kind):
+    model, batch = network(change, kind), torch.randn(16, 8)
     plain = copy.deepcopy(model)
     optimizer = torch.optim.SGD(plain.parameters(), 0.1)
     for _ in range(healthy_steps + 2):

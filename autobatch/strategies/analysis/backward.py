@@ -9,9 +9,10 @@ from types import FrameType, SimpleNamespace
 from typing import Any
 
 import torch.utils.checkpoint
-from torch import Tensor, nn
+from torch import Tensor
 from torch.autograd.graph import get_gradient_edge
 
+from autobatch.memory.storages import is_ordinary
 from autobatch.patching import patched
 from autobatch.step.autograd import nodes_behind
 from autobatch.torch_internals import custom_function_of, gradient_hooks_of
@@ -35,7 +36,7 @@ def hooks_on_weights(weights: Iterable[Tensor], *, with_nodes: bool) -> tuple[bo
     found = []
     for weight in weights:
         found.append(gradient_hooks_of(weight))
-        is_plain = type(weight) is nn.Parameter and weight.layout == torch.strided and not weight.is_nested
+        is_plain = is_ordinary(type(weight)) and weight.layout == torch.strided and not weight.is_nested
         if with_nodes and is_plain and weight.requires_grad:
             node = get_gradient_edge(weight).node
             found.append((_has_hook(node.register_prehook), _has_hook(node.register_hook)))

@@ -39,6 +39,7 @@ require(torch.utils, "_python_dispatch._get_current_dispatch_mode")
 require(torch.utils, "_python_dispatch.is_in_any_mode_without_ignore_compile_internals")
 require(torch._C, "_get_dispatch_mode _TorchDispatchModeKey.FAKE _autograd._get_current_graph_task_keep_graph")
 require(torch._C, "_autograd._top_saved_tensors_default_hooks")
+require(torch._C, "DisableTorchFunctionSubclass _EnableTorchFunction _is_torch_function_enabled")
 require(torch, "autograd._get_sequence_nr autograd.forward_ad._current_level _C._are_functorch_transforms_active")
 require(Tensor, "_version _fix_weakref _base _indices _values _backward_hooks _post_accumulate_grad_hooks")
 require(type("Function", (torch.autograd.Function,), {}), "_backward_cls._forward_cls")
@@ -54,6 +55,9 @@ has_storage = torch._C._has_storage
 is_wrapper_subclass = torch.utils._python_dispatch.is_traceable_wrapper_subclass
 does_mode_forbid_compiling = torch.utils._python_dispatch.is_in_any_mode_without_ignore_compile_internals
 without_torch_function = torch._C.DisableTorchFunction
+# The next three are about the `__torch_function__` of tensor subclasses.
+without_subclasses, with_subclasses = torch._C.DisableTorchFunctionSubclass, torch._C._EnableTorchFunction
+are_subclasses_on = torch._C._is_torch_function_enabled
 is_graph_retained = torch._C._autograd._get_current_graph_task_keep_graph  # by the backward pass that is running
 nodes_made: Callable[[], int] = torch.autograd._get_sequence_nr  # by autograd on this thread, so far
 version_of: Callable[[Tensor], int] = operator.attrgetter("_version")

@@ -9,6 +9,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from autobatch.data.metadata import concatenated
 from autobatch.data.structure import Path, children, is_array, is_sequence, name_of, rebuild
 from autobatch.errors import InvalidArgumentError
 
@@ -84,7 +85,7 @@ def _concatenate(outputs: Sequence[Any], rows: Sequence[int], path: Path) -> Any
     if len({shape[:axis] + shape[axis + 1 :] for shape in shapes}) > 1:
         raise _cannot_join(path, f"differs in more than its rows: the micro-batches gave shapes {shapes}")
     if isinstance(first, Tensor):
-        return torch.cat(list(outputs), axis)
+        return concatenated(outputs, rows, axis)
     import numpy
 
     return numpy.concatenate(outputs, axis)

@@ -16,6 +16,7 @@ from torch import Tensor
 from torch.nn.utils.rnn import PackedSequence
 
 from autobatch.data.containers import is_tensor_dict
+from autobatch.data.metadata import collated_rows, has_metadata_for_rows
 
 Path = tuple[Any, ...]
 _MANY_SAMPLES = 256
@@ -72,6 +73,8 @@ def select_rows(node: Any, rows: slice | list[int], axis: int = 0) -> Any:
     """These rows of an array, a list or a tuple, with its class and attributes. A slice of a tensor is a view."""
     if is_sequence(node):
         return _sequence_like(node, node[rows] if isinstance(rows, slice) else [node[row] for row in rows])
+    if isinstance(rows, list) and axis == 0 and has_metadata_for_rows(node):
+        return tensor_like(node, collated_rows(node, rows))
     return tensor_like(node, node[(*[slice(None)] * axis, rows)])
 
 

@@ -21,6 +21,7 @@ from autobatch.torch_internals import (
     is_wrapper_subclass,
     sparse_parts,
     use_count,
+    without_subclasses,
     without_torch_function,
 )
 
@@ -49,6 +50,17 @@ def is_ordinary(kind: type[Any]) -> bool:
     """Whether its instances are tensors that hold their own elements, unlike a DTensor or a lazy parameter."""
     is_tensor = issubclass(kind, Tensor) and not issubclass(kind, (UninitializedParameter, UninitializedBuffer))
     return is_tensor and kind.__torch_dispatch__ is Tensor.__torch_dispatch__
+
+
+def is_ordinary_subclass(tensor: Any) -> bool:
+    """Such as MONAI's `MetaTensor`, or a 4-bit weight of bitsandbytes."""
+    return (kind := type(tensor)) not in _PLAIN_TENSORS and is_ordinary(kind)  # type: ignore[arg-type]
+
+
+def detached(node: Any) -> Any:
+    """A tensor without its graph, and without a class that would take part in each operator. Others as they are."""
+    with without_subclasses():
+        return node.detach() if isinstance(node, Tensor) else node
 
 
 def is_leaf(tensor: Tensor) -> bool:

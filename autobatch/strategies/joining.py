@@ -15,6 +15,7 @@ from torch import Tensor
 from torch.nn import functional
 
 from autobatch.data import joining
+from autobatch.data.metadata import concatenated
 from autobatch.data.structure import Path, children, is_array, name_of, rebuild
 from autobatch.strategies.analysis.records import Ref
 from autobatch.strategies.analysis.values import Denominator, Reading
@@ -132,7 +133,7 @@ class Joiner:
             if any(missing) and self.pad_value is None:
                 raise NotExact(f"{name_of(path, 'output')} differs in more than its rows, and there is no pad_value=")
             padded.append(self._padded(output, missing) if any(missing) else output)
-        return torch.cat(padded, axis) if is_tensor else sys.modules["numpy"].concatenate(padded, axis)
+        return concatenated(padded, self.rows, axis) if is_tensor else sys.modules["numpy"].concatenate(padded, axis)
 
     def _padded(self, output: Any, missing: list[int]) -> Any:
         if not isinstance(output, Tensor):

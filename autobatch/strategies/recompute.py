@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
 from contextvars import ContextVar
 from dataclasses import dataclass, field
 from itertools import count
@@ -22,7 +22,14 @@ from autobatch.state.rng import RandomGenerators, is_generator, reseed_cudnn
 from autobatch.strategies.errors import CannotRecompute, ChangesInput
 from autobatch.strategies.samples import OutputSamples
 from autobatch.strategies.saved_versions import SavedVersions
-from autobatch.torch_internals import base_of, is_graph_retained, is_inside_transform, version_of
+from autobatch.torch_internals import (
+    are_subclasses_on,
+    base_of,
+    is_graph_retained,
+    is_inside_transform,
+    version_of,
+    with_subclasses,
+)
 
 
 class _Slot:
@@ -127,6 +134,8 @@ class Recompute:
         first_call = [(args, kwargs)]  # with the caller's own containers, which the function may add to
         errors: list[BaseException] = []
         versions = SavedVersions(type(modules[0]).__name__)
+        # The backward pass of a loss that is a tensor subclass runs with all subclasses taken for plain tensors.
+        subclasses = with_subclasses if are_subclasses_on() else nullcontext
 
         def run(*given: Tensor) -> Any:
             if not next(passes):
@@ -151,7 +160,8 @@ class Recompute:
                 own_args, own_kwargs = map_leaves(
                     lambda leaf: given[leaf.index] if isinstance(leaf, _Slot) else leaf, kept.template
                 )
-                again = function(*own_args, **own_kwargs)
+                with subclasses():
+                    again = function(*own_args, **own_kwargs)
                 if kept.samples is not None and kept.samples.differ_from(again):
                     raise CannotRecompute(
                         f"{type(modules[0]).__name__} gives another output when it is run again, so it reads something "

@@ -9,6 +9,7 @@ import torch
 from torch import Tensor
 
 from autobatch.data.structure import tensors_in
+from autobatch.memory.storages import detached, is_ordinary
 
 _MOST_ELEMENTS = 256
 # Kernels that add in no fixed order, such as `scatter_add` on a GPU, round differently each time.
@@ -42,12 +43,12 @@ class OutputSamples:
 def _samples_of(output: Any) -> list[Tensor]:
     with torch.no_grad():
         tensors = (each.to_local() if hasattr(each, "to_local") else each for each in tensors_in(output))
-        return [_sample(each.detach()) for each in tensors if _can_sample(each)]
+        return [_sample(detached(each)) for each in tensors if _can_sample(each)]
 
 
 def _can_sample(tensor: Tensor) -> bool:
-    """Other subclasses may not support slicing. The results of collectives do, and must be waited for."""
-    is_known = type(tensor) is Tensor or type(tensor).__module__.startswith("torch.distributed")
+    """Wrapper subclasses may not support slicing. The results of collectives do, and must be waited for."""
+    is_known = is_ordinary(type(tensor)) or type(tensor).__module__.startswith("torch.distributed")
     is_dense = tensor.layout == torch.strided and not tensor.is_nested
     return is_known and is_dense and tensor.is_floating_point() and tensor.numel() > 0
 

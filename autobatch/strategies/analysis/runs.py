@@ -24,7 +24,7 @@ from autobatch.data.structure import (
     tensor_like,
     tensors_in,
 )
-from autobatch.memory.storages import clear_gradients
+from autobatch.memory.storages import clear_gradients, detached, is_ordinary_subclass
 from autobatch.recovery.failure import Failure, clear_frames
 from autobatch.recovery.oom import Cause, cause_of, may_be_oom
 from autobatch.state.attributes import is_other_data
@@ -40,7 +40,7 @@ from autobatch.strategies.analysis.records import Ref
 from autobatch.strategies.analysis.safe_run import SafeRunner
 from autobatch.strategies.analysis.trace import Trace, TraceStopped
 from autobatch.strategies.errors import is_from_saved_tensor_hooks
-from autobatch.torch_internals import version_of
+from autobatch.torch_internals import version_of, without_subclasses
 
 _SAMPLED_ELEMENTS = 64
 
@@ -113,7 +113,9 @@ class Runner:
                     run.earlier_gradients = first.gradients
                     del first
                 own = private_copy(batch)
-                with _noting_hidden_writes(run, batch, own):
+                # A subclass would try to give its class to each fake result.
+                is_plain = is_fake and any(map(is_ordinary_subclass, tensors_in(own.inputs)))
+                with _noting_hidden_writes(run, batch, own), without_subclasses() if is_plain else nullcontext():
                     self._forward(run, own, backward_scale, watch or nullcontext)
         except TraceStopped:
             pass
@@ -158,10 +160,10 @@ class Runner:
             op.is_returned = type(op.result) is list and _holds(output, op.result)
         run.described_output = map_leaves(lambda leaf: _described(leaf, trace), output)
         trace.returned = [trace.ref_of(tensor) for tensor in tensors_in((loss, output))]
-        run.output, run.is_finished = map_leaves(lambda x: x.detach() if isinstance(x, Tensor) else x, output), True
+        run.output, run.is_finished = map_leaves(detached, output), True
         if loss is None:
             return
-        run.loss, run.loss_ref = loss.detach(), trace.ref_of(loss)
+        run.loss, run.loss_ref = detached(loss), trace.ref_of(loss)
         run.has_custom_backward = bool(trace.hooked) or has_custom_function([loss])
         if backward_scale is not None:
             del output
@@ -256,7 +258,7 @@ def _no_sample() -> Tensor:
 def _sample(parameter: Tensor) -> Tensor:
     sample = _no_sample()
     if (gradient := parameter.grad if parameter.is_leaf else None) is not None:
-        gradient = gradient.to_local() if hasattr(gradient, "to_local") else gradient
+        gradient = gradient.to_local() if hasattr(gradient, "to_local") else detached(gradient)
         flat = (gradient.to_dense() if gradient.is_sparse else gradient).flatten()
         taken = flat[:: len(flat) // _SAMPLED_ELEMENTS + 1].cpu()
         sample[: len(taken)] = taken.real if taken.is_complex() else taken

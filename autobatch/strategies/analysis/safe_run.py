@@ -10,7 +10,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from autobatch.memory.storages import tensors_among
+from autobatch.data.structure import map_leaves
+from autobatch.memory.storages import detached, is_ordinary_subclass, tensors_among
 from autobatch.strategies.analysis.sites import Site, current_site, is_wrappers_own
 from autobatch.torch_internals import (
     fake_tensor_errors_unlogged,
@@ -49,6 +50,10 @@ class SafeRunner:
             return number
         if is_fake_call:
             operator, args = self._with_known_shape(name, operator, args)
+            if any(map(is_ordinary_subclass, tensors)):  # fake tensors refuse to meet one
+                args, kwargs = map_leaves(
+                    lambda x: detached(x) if is_ordinary_subclass(x) else x, (tuple(args), kwargs)
+                )
             with self._fake_mode, fake_tensor_errors_unlogged():
                 return operator(*args, **kwargs)
         changes: dict[str, Any] = {"dropout_p": 0.0, "dropout": 0.0, **({"p": 0.0} if name == "native_dropout" else {})}

@@ -31,6 +31,7 @@ class Site(NamedTuple):
     instruction: int
     line: int
     is_harmless: bool
+    inner_line: int = 0  # of a `__torch_function__` that the call went through
 
     def __str__(self) -> str:
         return f"{self.code.co_filename}, line {self.line}"
@@ -55,9 +56,15 @@ def _is_passed_over(module: str) -> bool:
 
 
 def current_site() -> Site:
-    frame = sys._getframe(1)
+    return _site_from(sys._getframe(1))
+
+
+def _site_from(frame: FrameType) -> Site:
     while _is_passed_over(module := frame.f_globals.get("__name__") or "") and frame.f_back is not None:
         frame = frame.f_back
+    if frame.f_code.co_name == "__torch_function__" and frame.f_back is not None:
+        # Every operator on a tensor subclass passes through here, so only the caller tells them apart.
+        return _site_from(frame.f_back)._replace(inner_line=frame.f_lineno or 0)
     instruction = bisect_right(_instruction_starts(frame.f_code), frame.f_lasti)
     return Site(frame.f_code, instruction, frame.f_lineno or 0, module.startswith(_HARMLESS))
 

@@ -17,10 +17,9 @@ from autobatch.torch_internals import is_fake
 
 @dataclass
 class _Memory:
-    """A storage that the run has made: the id and layout of its first tensor, and what has been written to it since."""
+    """A storage that the run has made: what is known of its tensors, by their layouts, and the writes to it."""
 
-    identity: int
-    layout: object
+    views: dict[object, tuple[int, int]] = field(default_factory=dict)
     writes: list[Ref] = field(default_factory=list)
 
 
@@ -37,14 +36,18 @@ class KnownTensors:
     def define(self, tensor: Tensor, identity: int | None = None, *, is_new: bool = False) -> Ref:
         """With `is_new`, its memory is the run's own."""
         ref = Ref.of(tensor, next(self._ids) if identity is None else identity)
-        for storage in storages_of([tensor]) if is_new else ():
-            self.add_storage(storage, tensor, ref)
-        self._known[tensor] = ref.id, len(self.writes_to(tensor))
+        storages = storages_of([tensor])
+        for storage in storages if is_new else ():
+            self.add_storage(storage)
+        memories = list(filter(None, map(self._memory.get, storages)))
+        self._known[tensor] = known = ref.id, sum(len(each.writes) for each in memories)
+        if len(memories) == len(storages) == 1:
+            memories[0].views[_layout_of(tensor)] = known
         return ref
 
-    def add_storage(self, storage: UntypedStorage, tensor: Tensor, ref: Ref) -> None:
+    def add_storage(self, storage: UntypedStorage) -> None:
         if storage not in self._memory:
-            self._memory[storage] = _Memory(ref.id, _layout_of(tensor))
+            self._memory[storage] = _Memory()
 
     def add_write(self, storage: UntypedStorage, ref: Ref) -> None:
         if storage in self._memory:
@@ -71,8 +74,8 @@ class KnownTensors:
         """No operator made this tensor. It may only wrap one's result anew, as `nn.Parameter` and `as_subclass` do."""
         storages = storages_of([tensor])
         memory = self._memory.get(storages[0]) if len(storages) == 1 else None
-        if memory is not None and memory.layout == _layout_of(tensor):
-            self._known[tensor] = memory.identity, 0
+        if memory is not None and (known := memory.views.get(_layout_of(tensor))):
+            self._known[tensor] = known
         else:
             self.sources[self.define(tensor).id] = _source_of(tensor)
 

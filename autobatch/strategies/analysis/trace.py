@@ -15,7 +15,7 @@ from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
 
 from autobatch.data.structure import Path, leaves, tensors_in
-from autobatch.memory.storages import dense_parts, storages_of, tensors_among
+from autobatch.memory.storages import dense_parts, is_ordinary_subclass, storages_of, tensors_among
 from autobatch.patching import for_this_thread
 from autobatch.state.attributes import is_other_data
 from autobatch.state.backup import Backup
@@ -237,7 +237,7 @@ class Trace:
         for tensor, ref in zip(outputs, refs, strict=True):
             for storage in storages_of([tensor]):
                 if storage not in inputs:
-                    self.tensors.add_storage(storage, tensor, ref)
+                    self.tensors.add_storage(storage)
                 elif any(tensor is each for each in written):
                     self.tensors.add_write(storage, ref)
             self.tensors.define(tensor, ref.id)
@@ -291,6 +291,9 @@ class _MethodMode(TorchFunctionMode):
         ops, start = self._trace.ops, len(self._trace.ops)
         result = func(*args, **(kwargs or {}))
         if len(ops) > start:
+            # A subclass wraps each result anew. Later, another view of the same elements could be taken for it.
+            for tensor in filter(is_ordinary_subclass, tensors_among(result)):
+                self._trace.tensors.look_up(tensor)
             plain = (each for each in (*args, *(kwargs or {}).values()) if isinstance(each, int | float | str))
             ops[start].function = [getattr(func, "__name__", None), *plain]
         if func is Tensor.__format__:

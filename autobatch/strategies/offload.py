@@ -19,6 +19,8 @@ _WIDEST_SPAN = 8  # times a tensor's size
 
 
 class _Kept(NamedTuple):
+    """A saved tensor that stays on its device."""
+
     tensor: Tensor
     version: int
 
@@ -29,6 +31,8 @@ class _Kept(NamedTuple):
 
 
 class _Offloaded(NamedTuple):
+    """A saved tensor's copy in host memory."""
+
     copy: Tensor
     device: torch.device
     strides: tuple[int, ...]

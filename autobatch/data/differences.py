@@ -1,10 +1,9 @@
-"""How rows differ in what Python may count: NumPy's arrays, numbers, strings, and tensors of integers or flags."""
+"""How rows differ in what Python may count: NumPy's arrays, numbers, strings, and tensors that may hold labels."""
 
 from __future__ import annotations
 
 import sys
 from collections.abc import Iterator
-from itertools import islice
 from typing import Any
 
 import torch
@@ -13,9 +12,11 @@ from torch import Tensor
 from autobatch.data.micro_batches import Batch
 from autobatch.data.structure import Path, children, is_array, is_sequence, leaves, node_at, select_rows
 
+_MOST_FLOATS = 1024  # in a row of labels. In anything larger, nearly any two rows differ.
 
-def differing_rows(batch: Batch) -> dict[Path, tuple[int, int] | None]:
-    """For each value that is no tensor: two rows in which it differs, or None if it is the same in all."""
+
+def differing_rows(batch: Batch, *, with_tensors: bool) -> dict[Path, tuple[int, int] | None]:
+    """For each value: two rows in which it differs, or None if it is the same in all."""
     first, *others = batch.complete_rows()
     values = dict(_values_of(batch, first))
     found: dict[Path, tuple[int, int] | None] = dict.fromkeys(values)
@@ -25,21 +26,22 @@ def differing_rows(batch: Batch) -> dict[Path, tuple[int, int] | None]:
         own = dict(_values_of(batch, row))
         for path in [path for path, rows in found.items() if not (rows or _are_equal(values[path], own.get(path)))]:
             found[path] = first, row
-    return found
+    return found | dict(_differing_in_tensors(batch) if with_tensors else ())
 
 
-def rows_with_other_integers(batch: Batch) -> Iterator[tuple[int, int]]:
-    """Two rows for each tensor of integers or flags in which rows differ. In floats, nearly any two do."""
+def _differing_in_tensors(batch: Batch) -> Iterator[tuple[Path, tuple[int, int] | None]]:
     if batch.layout is None:
         return
     first, *others = batch.complete_rows()
     for path, axis in batch.layout.axes.items():
         node = node_at(batch.inputs, path)
         is_plain = type(node) is Tensor and node.layout == torch.strided and path not in batch.layout.ragged
-        if is_plain and node.numel() and not (node.is_floating_point() or node.shape[axis] % batch.rows):
+        if not (is_plain and node.numel()) or node.shape[axis] % batch.rows:
+            continue
+        if not node.is_floating_point() or node.numel() <= _MOST_FLOATS * batch.rows:
             by_row = node.movedim(axis, 0).reshape(batch.rows, -1)
             differs = (by_row != by_row[first]).any(1).tolist()
-            yield from islice(((first, row) for row in others if differs[row]), 1)
+            yield path, next(((first, row) for row in others if differs[row]), None)
 
 
 def _values_of(batch: Batch, row: int) -> Iterator[tuple[Path, Any]]:

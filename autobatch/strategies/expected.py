@@ -39,6 +39,7 @@ class Expected:
     without_denominators: tuple[nn.Module, ...] = ()
     # Where a flag or a whole number reaches Python, which could use it unseen to pick a tensor, an index or a size.
     choices: frozenset[Key] = frozenset()
+    empty: frozenset[Key] = frozenset()  # the selections that gave nothing, so that code may have been skipped
     unused: frozenset[Key] = frozenset()  # the operators that join rows, and whose results went nowhere
     # The operators that reduce the rows or work on such a result. Others may change with the size, as kernels do.
     reductions: frozenset[Form] = frozenset()
@@ -50,6 +51,10 @@ class Expected:
         """A number that has changed since then, and again does not grow with the rows, is no count of them."""
         changed = {line for line, numbers in self.numbers.items() if numbers != earlier.numbers.get(line, numbers)}
         return replace(self, scheduled=earlier.scheduled | changed)
+
+    def sees_values(self) -> bool:
+        """Whether Python has anything of the batch but its size."""
+        return self.can_count_rows or not self.is_blind_to_values
 
     def allows(self, key: Key, numbers: list[str]) -> bool:
         return key[:2] in self.scheduled or self.numbers.get(key[:2], frozenset(numbers)).issuperset(numbers)

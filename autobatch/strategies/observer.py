@@ -19,8 +19,6 @@ from autobatch.strategies.unused import UnusedResults
 from autobatch.strategies.unwatched import except_in
 from autobatch.torch_internals import EagerOperatorMode, name_of_operator, named_arguments
 
-_SELECTIONS = ("index", "masked_select", "nonzero")
-
 
 class Observer:
     """Watches the forward pass of each micro-batch of one batch. With no `expected`, it only reads.
@@ -51,7 +49,7 @@ class Observer:
             self._wanted.setdefault(reading.key, set()).add(reading)
         self.unused = UnusedResults()
         self._first_path: list[Any] | None = None
-        self._other_axis: str | None = None
+        self._difference: str | None = None  # between an operator and the analysed one
         self._other_number: Site | None = None
         self._unused_source: Site | None = None
         self._counts: dict[int, list[int]] = {}  # for each watched pass, how often it called the wanted operators
@@ -129,12 +127,14 @@ class Observer:
             return result
         place = None if site == self._caller else site, place[1]
         if (axes := axes_in(arguments)) not in expected.axes.get((place[0], name), (axes,)):
-            self._other_axis = self._other_axis or f"`{name}` at {site} works along another axis than before"
+            self._difference = self._difference or f"`{name}` at {site} works along another axis than before"
+        if key in expected.empty and result.numel():
+            self._difference = self._difference or f"`{name}` at {site} selects nothing in the rows that were analysed"
         if name == "masked_scatter" and arguments["mask"].expand_as(result).sum() != arguments["source"].numel():
             self._unused_source = site  # in the whole batch, the next rows would get what is left
         if not self._path or self._path[-1][0] != place:
             self._path.append((place, []))
-        if name in _SELECTIONS and not result.numel():
+        if name in operators.SELECTIONS and not result.numel():
             self._has_selected_nothing = True
         elif key in expected.choices:
             self._path[-1][1].append((key[2], result))
@@ -149,8 +149,8 @@ class Observer:
             raise StaleAnalysis(f"the code at {min(str(site) for site, _ in differing)} runs only for some data")
         if missing := expected.reductions - self._forms:
             raise StaleAnalysis(f"the code at {min(str(form[0]) for form in missing)} reduces the rows in another way")
-        if self._other_axis:
-            raise StaleAnalysis(self._other_axis)
+        if self._difference:
+            raise StaleAnalysis(self._difference)
         if self._unused_source:
             raise NotExact(f"`masked_scatter` at {self._unused_source} lets one row take from another")
         if self._has_selected_nothing and self._from_python:

@@ -17,10 +17,16 @@ from autobatch.step.base import Step
 from autobatch.strategies.analysis.checks import ignores_padding
 from autobatch.strategies.analysis.chunkable import find_mixing
 from autobatch.strategies.analysis.first_call import FirstCall
-from autobatch.strategies.analysis.full_size import Dependence, compare_with_full_size, rows_vouched_for
+from autobatch.strategies.analysis.full_size import (
+    Dependence,
+    compare_with_full_size,
+    rows_at_full_size,
+    rows_vouched_for,
+)
 from autobatch.strategies.analysis.judge import Analysis, is_users_word, judge
 from autobatch.strategies.analysis.pair import Sizes
 from autobatch.strategies.analysis.runs import Run, Runner
+from autobatch.strategies.analysis.unseen_code import runs_code_only_together
 from autobatch.strategies.analysis.values import Evidence, Reason
 
 _MOST_LAYOUTS, _MOST_OPERATORS = 64, 5000  # of which further layouts are tried
@@ -113,6 +119,9 @@ def _analyse_layout(step: Step, batch: Batch, state: SavedState, first_row: int)
     analysis.mixing = partial(find_mixing, small, large, sizes, dependence)
     if analysis.reason is None and analysis.expected is not None and not is_users_word(step, batch):
         analysis.reason = dependence.reason
+        if analysis.reason is None and analysis.expected.can_count_rows:
+            all_rows = batch.take(slice(0, rows_at_full_size(batch)))
+            analysis.reason = runs_code_only_together(runner, all_rows, large, is_fake=True)
     if (modules := first_call.modules_if_it_matters(runner, batch, row, sizes)) is not None:
         analysis.is_of_first_call = analysis.changes_state = True
         analysis.reason = analysis.reason or Reason("its first call sets up state, or differs from the next")

@@ -145,7 +145,7 @@ def _chunking(
     if large.stop is None or (followed := _follow(small, large, flow)) is None:
         return None
     inputs, outputs = followed
-    if flow.exports or any(_unjoinable(small, large, flow, outputs)):
+    if flow.exports or flow.branch or flow.caught_error() or any(_unjoinable(small, large, flow, outputs)):
         return None
     ops, returned = flow.large.ops[large.start : large.stop], _returned(large)
     if any(_may_be_counted(few, more, flow) for few, more in zip(flow.small.ops[small.start :], ops, strict=False)):

@@ -9,7 +9,10 @@ from collections.abc import Iterable
 from dataclasses import replace
 from typing import Any
 
+import torch
+
 from autobatch.strategies.analysis import operators, rows
+from autobatch.strategies.analysis.flags import follow_mixed, same_in_parts
 from autobatch.strategies.analysis.pair import Pair, Sizes
 from autobatch.strategies.analysis.records import Key, Op, Ref
 from autobatch.strategies.analysis.row_rules import follow_resharding, follow_rows
@@ -71,8 +74,8 @@ class Dataflow:
             for index, ref in enumerate(large.outputs):
                 self.values[ref.id] = value[index] if isinstance(value, list) else value
             self._note_noise(pair)
-            if large.name in operators.SHAPED_BY_VALUES and pair.is_alike and pair.axis() is not None:
-                self.mixed_counts += filter(None, [self.values[large.outputs[0].id].reason])
+            if large.name in operators.SHAPED_BY_VALUES and pair.is_alike:
+                self._note_length(pair)
         if len(small_ops) != len(large_ops):
             return Reason("the number of operators changes with the number of rows", False)
         return None
@@ -101,7 +104,7 @@ class Dataflow:
         if not op.outputs and kinds - {Kind.SHARED} and not (op.key[0].is_harmless or op.is_for_show):
             self._note_export(pair)
         if Kind.MIXED in kinds:
-            return next(each.value for each in pair.inputs if each.value.kind is Kind.MIXED)
+            return follow_mixed(pair)
         if op.name == "written through a view":
             return self._written(pair)
         if Kind.UNINITIALIZED in kinds:
@@ -151,19 +154,25 @@ class Dataflow:
 
     def _note_export(self, pair: Pair) -> None:
         self.exports.append(pair)
-        value, result = pair.inputs[0].value, pair.large.result
+        value, result, site = pair.inputs[0].value, pair.large.result, pair.large.key[0]
         is_draw = pair.inputs[0].ref.id in self._noise and value.kind in (Kind.MIXED, Kind.ROWS)
         if is_draw and not pair.large.is_returned:
-            site = pair.large.key[0]
             self.exported_draw = Reason(f"a random value leaves torch at {site}, and may apply to all rows")
-        # If every micro-batch takes one branch, so does the whole batch, but only for the likes of `any()`.
-        if (
-            isinstance(result, bool)
-            and pair.large.name != "equal"
-            and value.kind not in (Kind.MAX, Kind.MIN)
-            and not value.is_same_in_parts
-        ):
-            self.branch = Reason(f"the step branches on a statistic of the whole batch at {pair.large.key[0]}", False)
+        if isinstance(result, bool):
+            is_by_rows = pair.large.name == "equal" and all(e.value.kind is not Kind.MIXED for e in pair.inputs)
+            if not is_by_rows and result not in same_in_parts(pair.inputs[0]):
+                self.branch = Reason(f"the step branches on a statistic of the whole batch at {site}", False)
+        elif value.kind is Kind.MIXED and result is not None and not _counts_rows(pair):
+            self.branch = self.branch or Reason(f"a statistic of the whole batch leaves torch at {site}", False)
+
+    def _note_length(self, pair: Pair) -> None:
+        """Python can read a tensor's length unseen, as a loss does that returns early when it finds no pairs."""
+        op = pair.large
+        if pair.axis() is not None:
+            self.mixed_counts += filter(None, [self.values[op.outputs[0].id].reason])
+        if _has_mixed_length(pair) and not op.key[0].is_harmless:
+            text = f"the length of what `{op.name}` gives at {op.key[0]} depends on several rows at once"
+            self.branch = self.branch or Reason(text, False)
 
     def _written(self, pair: Pair) -> Value:
         own, *views = (each.value for each in pair.inputs)
@@ -211,6 +220,13 @@ class Dataflow:
         is_zero = "zero" in name or (not pair.inputs and bool(large) and not any(large))
         return Value(Kind.SHARED, is_zero=is_zero)
 
+    def caught_error(self) -> Reason | None:
+        """A statistic of a few rows may be refused, as a singular covariance is, where that of all rows is not."""
+        for identity, site in self.large.raised_on.items():
+            if self.values.get(identity, SHARED).kind not in (Kind.SHARED, Kind.ROWS):
+                return Reason(f"the step catches an error that a statistic of the batch raises at {site}", False)
+        return None
+
     def reappearing_export(self) -> Reason | None:
         """A size taken from the batch's values, such as its longest row, differs from one micro-batch to another."""
         for pair in self.exports:
@@ -222,6 +238,22 @@ class Dataflow:
                 ):
                     return Reason(f"a size is taken from the whole batch's values at {pair.large.key[0]}", False)
         return None
+
+
+def _counts_rows(export: Pair) -> bool:
+    """Whether the number rises by one with each row, as the index of a batch's last graph does."""
+    small, large = export.small.result, export.large.result
+    return type(small) is type(large) is int and large - small == export.sizes.large - export.sizes.small
+
+
+def _has_mixed_length(pair: Pair) -> bool:
+    """Whether the whole batch's result may be longer or shorter than its micro-batches' results together."""
+    name, live = pair.large.name, [each for each in pair.inputs if each.value.kind is not Kind.SHARED]
+    if "unique" in name:
+        return bool(live)
+    masks = (each for each in live if each.name in ("indices", "mask") and each.ref.dtype == torch.bool)
+    counts = (each for each in live if each.name == "repeats" or name == "nonzero")
+    return any(each.value.kind is not Kind.ROWS for each in (*masks, *counts))
 
 
 def _are_in_place(pair: Pair, base: Value) -> bool:

@@ -30,6 +30,10 @@ class Dependence(NamedTuple):
     modules: frozenset[nn.Module] = frozenset()
 
 
+def rows_at_full_size(batch: Batch) -> int:
+    return min(batch.rows, _MOST_ROWS * batch.splitter.multiple_of)
+
+
 def rows_vouched_for(batch: Batch) -> float:
     """The most rows for which this batch's comparison stands. Beyond `_MOST_ROWS`, another would show no more."""
     is_final = batch.splitter.split is not None or batch.rows >= _MOST_ROWS * batch.splitter.multiple_of
@@ -42,7 +46,7 @@ def compare_with_full_size(
     """Run on fake tensors, which take no memory. Of a step that cannot run on them, only the start is compared."""
     if batch.splitter.split is not None:
         return Dependence()
-    to_full = Sizes(sizes.large, max(sizes.large, min(batch.rows, _MOST_ROWS * batch.splitter.multiple_of)))
+    to_full = Sizes(sizes.large, max(sizes.large, rows_at_full_size(batch)))
     has_more_rows = to_full.large > to_full.small
     full = runner.run(batch.copies_of(row, to_full.large), is_fake=True, like=large) if has_more_rows else Run(large)
     if (problems := _problems(small, large, full, sizes, to_full)) and has_more_rows:

@@ -12,7 +12,7 @@ from torch import nn
 from torch.nn.utils.rnn import PackedSequence
 
 from autobatch.data import layouts
-from autobatch.data.differences import differing_rows, rows_with_other_integers
+from autobatch.data.differences import differing_rows
 from autobatch.data.micro_batches import Batch
 from autobatch.data.structure import Path, is_array, leaves
 from autobatch.state.saved import SavedState
@@ -33,6 +33,7 @@ from autobatch.strategies.analysis.outputs import OutputReader
 from autobatch.strategies.analysis.pair import Sizes
 from autobatch.strategies.analysis.records import Op
 from autobatch.strategies.analysis.runs import Run, Runner
+from autobatch.strategies.analysis.unseen_code import runs_code_only_together
 from autobatch.strategies.analysis.values import SHARED, Denominator, Evidence, Kind, Reading, Reason
 from autobatch.strategies.analysis.writers import draws_outside_torch, modules_that_write
 from autobatch.strategies.expected import Expected, axes_of, forms_of, numbers_of, places_of
@@ -145,11 +146,13 @@ def judge(
         return analysis
     with_gradients = large.loss is not None and (large.has_custom_backward or has_hooks)
     size, rules = max(batch.splitter.multiple_of, analysis.min_rows), (analysis.loss, analysis.output)
-    divides_by_count = _may_divide_by_a_count(analysis)
+    sees_values = analysis.expected is not None and analysis.expected.sees_values()
+    # On copies of a row, `len(batch) * max(lengths)` grows just as `sum(lengths)` does, but it does not add up.
+    divides_by_count = sees_values and any(each.is_from_python for each in analysis.denominators())
     # What Python or NumPy works out from the batch shows only in the tensors that come of it, for rows that differ.
     makes_tensors = any(op.name == "lift_fresh" for op in large.trace.ops)
-    differing = differing_rows(batch) if makes_tensors or divides_by_count else {}
-    pairs = {*filter(None, differing.values()), *(rows_with_other_integers(batch) if divides_by_count else ())}
+    differing = differing_rows(batch, with_tensors=sees_values) if makes_tensors or sees_values else {}
+    pairs = sorted(set(filter(None, differing.values())))
     analysis.unvaried = frozenset(path for path, rows in differing.items() if rows is None)
     is_strict = bool(doubts) and not is_users and works_on_models_outputs(large.trace, chunkable())
     analysis.tries_chunks_first = is_strict and bool(chunkable())
@@ -161,7 +164,7 @@ def judge(
         if not is_fake or doubts or with_gradients
         else []
     )
-    for one, other in sorted(pairs):
+    for one, other in pairs if makes_tensors or divides_by_count else ():
         compared += [batch.take([a] * size + [b] * size) for a, b in ((one, other), (other, one))]
     for rows in compared:
         problem = compare_with_parts(
@@ -172,15 +175,11 @@ def judge(
             break
     if with_gradients and compared and analysis.reason is None:
         analysis.reason = disturbs_earlier_gradients(runner, step, compared[0])
+    for one, other in pairs if sees_values and not (doubts or is_users) else ():
+        both = batch.take([one] * sizes.small + [other] * sizes.small)  # pairs that match, and pairs that do not
+        analysis.reason = analysis.reason or runs_code_only_together(runner, both, traces[2], is_fake=is_fake)
     analysis.expected = None if doubts else analysis.expected
     return analysis
-
-
-def _may_divide_by_a_count(analysis: Analysis) -> bool:
-    """On copies of a row, `len(batch) * max(lengths)` grows just as `sum(lengths)` does, but it does not add up."""
-    expected = analysis.expected
-    sees_values = expected is not None and (expected.can_count_rows or not expected.is_blind_to_values)
-    return sees_values and any(each.is_from_python for each in analysis.denominators())
 
 
 def _read(runner: Runner, small: Run, large: Run, batch: Batch, sizes: Sizes) -> tuple[Analysis, OutputReader]:
@@ -204,7 +203,8 @@ def _read(runner: Runner, small: Run, large: Run, batch: Batch, sizes: Sizes) ->
         is_count = value.kind is Kind.SUM and not (value.denominators or pair.inputs[0].ref.requires_grad)
         if is_count and not is_explained and not isinstance(pair.large.result, bool):
             reader.reasons.append(Reason(f"a count over the batch leaves torch at {pair.large.key[0]}", False))
-    reader.reasons += filter(None, (misalignment, flow.branch, flow.exported_draw, flow.reappearing_export()))
+    reader.reasons += filter(None, (misalignment, flow.branch, flow.exported_draw))
+    reader.reasons += filter(None, (flow.reappearing_export(), flow.caught_error()))
     if any(each.is_from_python for each in denominators):
         reader.reasons += flow.mixed_counts
     ops = large.trace.ops
@@ -233,6 +233,7 @@ def _read(runner: Runner, small: Run, large: Run, batch: Batch, sizes: Sizes) ->
         can_count_rows=can_count_rows,
         without_denominators=tuple(unwatched),
         choices=choices,
+        empty=frozenset(op.key for op in ops if op.name in operators.SELECTIONS and 0 in op.outputs[0].shape),
         unused=unused,
         reductions=forms_of(reducing, skips_compiled_code=skips),
         numbers={} if is_blind and is_rectangular else numbers_of(large.trace, flow.varying()),

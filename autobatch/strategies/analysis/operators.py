@@ -19,9 +19,11 @@ SHAPED_BY_VALUES = _names(
     "index nonzero masked_select masked_scatter unique_dim unique_consecutive _unique _unique2 bincount "
     "repeat_interleave"
 )
+SELECTIONS = _names("index masked_select nonzero")
 # The elements keep their order, and only the shape changes.
 RESHAPES = _names("view _unsafe_view _reshape_alias reshape squeeze unsqueeze")
 PERMUTATIONS = _names("permute transpose t")
+COMPARISONS = _names("gt ge lt le eq ne")
 # The result does not depend on the values of any input.
 FACTORIES = _names(
     "zeros ones full scalar_tensor zeros_like ones_like full_like new_zeros new_ones new_full zero _efficientzerotensor"

@@ -9,11 +9,10 @@ from autobatch.strategies.analysis import operators
 from autobatch.strategies.analysis.pair import Input, Pair
 from autobatch.strategies.analysis.records import Ref
 from autobatch.strategies.analysis.row_rules import follow_rows
-from autobatch.strategies.analysis.values import Denominator, Kind, Reading, Value, mixed
+from autobatch.strategies.analysis.values import EITHER_ANSWER, Denominator, Kind, Reading, Value, mixed
 
 _LINEAR = operators.RESHAPES | operators.PERMUTATIONS | {"sum", "mean", "neg", "select", "slice", "unbind", "expand"}
 _PURE_PRODUCTS = ("mm", "bmm", "mv", "dot")  # the others add a term
-_COMPARISONS = ("gt", "ge", "lt", "le", "eq", "ne")
 _FINITE = ("isnan", "isinf", "abs")
 
 
@@ -42,8 +41,9 @@ def follow_sums(pair: Pair) -> Value | list[Value] | None:
         if len(live) == 1 and not first.denominators and (count := _safe_count(pair, live[0])) is not None:
             return count
     # A mean lies between its parts, and a count is zero only if they all are, so such tests agree with theirs.
-    is_same = name in _FINITE or (name in _COMPARISONS and (bool(first.denominators) or _is_against_zero(pair, live)))
-    return replace(mixed(op, "is not linear in a sum over the batch"), is_same_in_parts=is_same)
+    is_bounded = name in operators.COMPARISONS and (bool(first.denominators) or _is_against_zero(pair, live))
+    value = mixed(op, "is not linear in a sum over the batch")
+    return replace(value, same_in_parts=EITHER_ANSWER) if is_bounded or name in _FINITE else value
 
 
 def _adds_a_count(pair: Pair, live: list[Input]) -> bool:
@@ -142,5 +142,6 @@ def _of_extreme(pair: Pair, value: Value) -> Value | list[Value]:
         ("max", "amax", "any") if value.kind is Kind.MAX else ("min", "amin", "all")
     ):
         return [value, mixed(pair.large, "gives the place of the batch's largest or smallest value")]
-    is_same = name in (*_COMPARISONS, *_FINITE, "logical_not", "bitwise_not")
-    return replace(mixed(pair.large, "uses the largest or smallest value of the batch"), is_same_in_parts=is_same)
+    is_test = name in (*operators.COMPARISONS, *_FINITE, "logical_not", "bitwise_not")
+    value = mixed(pair.large, "uses the largest or smallest value of the batch")
+    return replace(value, same_in_parts=EITHER_ANSWER) if is_test else value

@@ -67,6 +67,7 @@ class Trace:
         self.returned: list[Ref] = []
         self.state_writes: list[int] = []  # positions of the operators that wrote to tensors from before the run
         self.hooked: dict[int, int] = {}  # where in `ops` a tensor got a gradient hook, by the id of its ref
+        self.raised_on: dict[int, Site] = {}  # the inputs of operators that raised, by the id of their ref
         self.gradient_use: Site | None = None  # where the step got or set a parameter's `.grad`
         self.cudnn_seed_sites: set[Site] = set()  # where cuDNN draws a seed for its dropout, not a value for the batch
         self._backup, self.runner = backup, runner
@@ -214,7 +215,11 @@ class Trace:
                 self._keep_contents(tensor, _MOST_INDICES)
         draws = is_random(operator, given)
         random_state = random_state_for(given) if draws else None
-        result = self.runner.run(operator, args, kwargs)
+        try:
+            result = self.runner.run(operator, args, kwargs)
+        except RuntimeError:
+            self.raised_on |= {self.ref_of(each).id: current_site() for each in tensors_among((args, kwargs))}
+            raise
         self._exposed.take_changed(written)
         outputs = tensors_among(result)
         # Tensor-parallel ranks hold the same rows, so adding up their parts leaves each row on its own.

@@ -71,7 +71,7 @@ class Value:
     denominators: frozenset[Denominator] = frozenset()
     has_constant: bool = False  # a mean to which something shared was added
     is_zero: bool = False
-    is_same_in_parts: bool = False  # if all micro-batches give one value, the whole batch gives it too
+    same_in_parts: frozenset[bool] = frozenset()  # the answers that the whole batch gives if all micro-batches do
     count: Denominator | None = None
     reason: Reason | None = None
 
@@ -83,6 +83,7 @@ class Value:
 
 
 SHARED = Value(Kind.SHARED)
+EITHER_ANSWER = frozenset({False, True})
 
 
 def mixed(op: Op, problem: str, *, is_certain: bool = True) -> Value:

@@ -9,6 +9,7 @@ from typing import Any
 
 from torch import Tensor
 
+from autobatch.memory.storages import tensors_among
 from autobatch.strategies.analysis import operators
 from autobatch.strategies.analysis.records import Key
 from autobatch.strategies.analysis.sites import Site, current_site, is_in_compiled_code, is_wrappers_own
@@ -18,6 +19,8 @@ from autobatch.strategies.expected import MOVES, Expected, Form, Place, axes_in,
 from autobatch.strategies.unused import UnusedResults
 from autobatch.strategies.unwatched import except_in
 from autobatch.torch_internals import EagerOperatorMode, name_of_operator, named_arguments
+
+_SELECTIONS = ("index", "masked_select", "nonzero")
 
 
 class Observer:
@@ -128,13 +131,13 @@ class Observer:
         place = None if site == self._caller else site, place[1]
         if (axes := axes_in(arguments)) not in expected.axes.get((place[0], name), (axes,)):
             self._difference = self._difference or f"`{name}` at {site} works along another axis than before"
-        if key in expected.empty and result.numel():
+        if key in expected.empty and tensors_among(result)[0].numel():
             self._difference = self._difference or f"`{name}` at {site} selects nothing in the rows that were analysed"
         if name == "masked_scatter" and arguments["mask"].expand_as(result).sum() != arguments["source"].numel():
             self._unused_source = site  # in the whole batch, the next rows would get what is left
         if not self._path or self._path[-1][0] != place:
             self._path.append((place, []))
-        if name in operators.SELECTIONS and not result.numel():
+        if name in _SELECTIONS and not result.numel():
             self._has_selected_nothing = True
         elif key in expected.choices:
             self._path[-1][1].append((key[2], result))

@@ -86,6 +86,10 @@ SKIPPING = {
     "a set in Python": if_classes(lambda y: len(set(y.tolist())) > 1),
     "the lengths of two selections": ranking(len),
     "a least length of two selections": ranking(lambda rows: len(rows) > 1),
+    "the lengths of two repetitions": if_classes(
+        lambda y: len(y.repeat_interleave((y == 0).long())) and len(y.repeat_interleave(y))
+    ),
+    "a weight for each class that occurs": lambda z, y: F.cross_entropy(z, y) / len(set(y.tolist())),
     "a miner in Python": mined_in_python,
     "a test in NumPy": easy_negatives,
 }

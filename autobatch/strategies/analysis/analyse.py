@@ -26,7 +26,7 @@ from autobatch.strategies.analysis.full_size import (
 from autobatch.strategies.analysis.judge import Analysis, is_users_word, judge
 from autobatch.strategies.analysis.pair import Sizes
 from autobatch.strategies.analysis.runs import Run, Runner
-from autobatch.strategies.analysis.unseen_code import runs_code_only_together
+from autobatch.strategies.analysis.unseen_code import differs_only_together
 from autobatch.strategies.analysis.values import Evidence, Reason
 
 _MOST_LAYOUTS, _MOST_OPERATORS = 64, 5000  # of which further layouts are tried
@@ -121,7 +121,7 @@ def _analyse_layout(step: Step, batch: Batch, state: SavedState, first_row: int)
         analysis.reason = dependence.reason
         if analysis.reason is None and analysis.expected.can_count_rows:
             all_rows = batch.take(slice(0, rows_at_full_size(batch)))
-            analysis.reason = runs_code_only_together(runner, all_rows, large, is_fake=True)
+            analysis.reason = differs_only_together(runner, all_rows, large, analysis.expected, is_fake=True)
     if (modules := first_call.modules_if_it_matters(runner, batch, row, sizes)) is not None:
         analysis.is_of_first_call = analysis.changes_state = True
         analysis.reason = analysis.reason or Reason("its first call sets up state, or differs from the next")

@@ -33,7 +33,7 @@ from autobatch.strategies.analysis.outputs import OutputReader
 from autobatch.strategies.analysis.pair import Sizes
 from autobatch.strategies.analysis.records import Op
 from autobatch.strategies.analysis.runs import Run, Runner
-from autobatch.strategies.analysis.unseen_code import runs_code_only_together
+from autobatch.strategies.analysis.unseen_code import differs_only_together
 from autobatch.strategies.analysis.values import SHARED, Denominator, Evidence, Kind, Reading, Reason
 from autobatch.strategies.analysis.writers import draws_outside_torch, modules_that_write
 from autobatch.strategies.expected import Expected, axes_of, forms_of, numbers_of, places_of
@@ -175,10 +175,13 @@ def judge(
             break
     if with_gradients and compared and analysis.reason is None:
         analysis.reason = disturbs_earlier_gradients(runner, step, compared[0])
-    for one, other in pairs if sees_values and not (doubts or is_users) else ():
-        both = batch.take([one] * sizes.small + [other] * sizes.small)  # pairs that match, and pairs that do not
-        analysis.reason = analysis.reason or runs_code_only_together(runner, both, traces[2], is_fake=is_fake)
-    analysis.expected = None if doubts else analysis.expected
+    expected = analysis.expected = None if doubts else analysis.expected
+    if expected is not None and sees_values and not is_users:
+        for one, other in pairs:
+            both = batch.take([one] * sizes.small + [other] * sizes.small)  # pairs that match, and pairs that do not
+            analysis.reason = analysis.reason or differs_only_together(
+                runner, both, traces[2], expected, is_fake=is_fake
+            )
     return analysis
 
 
@@ -233,7 +236,7 @@ def _read(runner: Runner, small: Run, large: Run, batch: Batch, sizes: Sizes) ->
         can_count_rows=can_count_rows,
         without_denominators=tuple(unwatched),
         choices=choices,
-        empty=frozenset(op.key for op in ops if op.name in operators.SELECTIONS and 0 in op.outputs[0].shape),
+        empty=frozenset(op.key for op in ops if op.name in operators.SHAPED_BY_VALUES and 0 in op.outputs[0].shape),
         unused=unused,
         reductions=forms_of(reducing, skips_compiled_code=skips),
         numbers={} if is_blind and is_rectangular else numbers_of(large.trace, flow.varying()),

@@ -19,7 +19,6 @@ SHAPED_BY_VALUES = _names(
     "index nonzero masked_select masked_scatter unique_dim unique_consecutive _unique _unique2 bincount "
     "repeat_interleave"
 )
-SELECTIONS = _names("index masked_select nonzero")
 # The elements keep their order, and only the shape changes.
 RESHAPES = _names("view _unsafe_view _reshape_alias reshape squeeze unsqueeze")
 PERMUTATIONS = _names("permute transpose t")

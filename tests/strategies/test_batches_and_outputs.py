@@ -3,6 +3,7 @@
 import copy
 from unittest import mock
 
+import numpy as np
 import pytest
 import torch
 from hypothesis import given, settings
@@ -286,3 +287,21 @@ def test_nested_batches_whose_other_dimensions_equal_the_rows(rows, data):
         output = step(wrap(tensors))
     assert fault.fired
     torch.testing.assert_close(output, function(wrap(tensors)))
+
+
+class Embedding(nn.Sequential):
+    def forward(self, batch):
+        return super().forward(torch.as_tensor(batch if isinstance(batch, np.ndarray) else batch["x"]))
+
+
+@pytest.mark.parametrize(
+    "make", [lambda: torch.randn(8, 5, 3).numpy(), lambda: tensor_dict()[0]], ids=["array", "TensorDict"]
+)
+def test_the_modules_inside_one_that_takes_an_object_with_a_shape_are_chunked(make):
+    model, batch = Embedding(Mixing()), make()
+    (plain := copy.deepcopy(model))(batch).std(0).mean().backward()
+    step = autobatch.train_step(model, exact=True)(lambda batch: model(batch).std(0).mean())
+    with inject_oom(model[0].head, above=2) as fault:
+        step(batch)
+    assert (bool(fault.fired), step.strategy) == (True, "chunk")
+    assert_within_rounding(gradients(model), gradients(plain))

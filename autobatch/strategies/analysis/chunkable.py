@@ -8,7 +8,7 @@ from collections.abc import Collection, Iterator
 from dataclasses import dataclass
 from typing import Any
 
-from torch import nn
+from torch import Tensor, nn
 
 from autobatch.data.structure import Path
 from autobatch.distributed.model import holds_sharded_units, is_wrapper_module
@@ -39,7 +39,7 @@ class Chunking:
 
 
 def signature_of(inputs: dict[Path, Any]) -> Signature:
-    return tuple((path, len(getattr(leaf, "shape", ()))) for path, leaf in inputs.items())
+    return tuple((path, len(leaf.shape) if isinstance(leaf, Tensor | Ref) else 0) for path, leaf in inputs.items())
 
 
 def find_chunkable(

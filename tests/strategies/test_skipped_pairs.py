@@ -10,7 +10,7 @@ import torch.nn.functional as F
 from torch import nn
 
 import autobatch
-from autobatch.testing import inject_oom
+from autobatch.testing import inject_oom, memory_limit
 from tests.checks import assert_within_rounding, gradients
 
 # In neither order do two neighbours hold a triplet, and in the second they never differ.
@@ -239,3 +239,25 @@ def test_code_for_one_kind_of_row_does_not_rule_out_later_batches():
     assert fault.fired
     assert_within_rounding(gradients(model), gradients(plain))
     assert (strategies[0], strategies[-1]) == ("chunk", "accumulate")
+
+
+def correlation(scores, targets):
+    """On copies of a row it is a constant, which has no gradient."""
+    return torch.corrcoef(torch.stack([scores, targets]))[0, 1] if targets.std() > 0 else torch.tensor(0.0)
+
+
+@pytest.mark.parametrize(
+    "loss",
+    [correlation, lambda scores, targets: (scores - targets).topk(5).values.mean()],
+    ids=["correlation", "top 5"],
+)
+def test_a_loss_that_raises_on_a_few_copies_is_chunked_under_a_real_limit(loss):
+    model = nn.Sequential(nn.Linear(4, 2**14), nn.Tanh(), nn.Linear(2**14, 1), nn.Flatten(0))
+    batch = torch.randn(256, 4), torch.randn(256)
+    loss((plain := copy.deepcopy(model))(batch[0]), batch[1]).backward()
+    step = autobatch.train_step(model, exact=True)(lambda batch: loss(model(batch[0]), batch[1]))
+    with memory_limit("12MiB") as fault:
+        step(batch)
+    assert fault.fired
+    assert step.strategy == "chunk"
+    assert_within_rounding(gradients(model), gradients(plain))

@@ -46,7 +46,9 @@ def analyse(step: Step, batch: Batch, state: SavedState, *, first_row: int = 0) 
         tried.append(last := _try_layout(step, batch.with_layout(layout), state, first_row))
         # The user's weights are for the rows that the batch seems to have.
         is_final = last.is_out_of_memory or (last.has_finished and step.has_weight)
-        if last.reason is None or (is_final and not any(each.has_finished for each in tried[:-1])):
+        # If the likeliest layout's rows got through the model, it is this layout that has left too much whole.
+        has_better = any(each.has_finished for each in tried[:-1]) or (last.is_out_of_memory and tried[0].chunkable())
+        if last.reason is None or (is_final and not has_better):
             return last
         is_hopeless = last.changes_state or (not step.is_atomic and last.chunkable())
         if is_final or is_hopeless or sum(each.operators for each in tried) > _MOST_OPERATORS:

@@ -21,14 +21,22 @@ def unused_operators(ops: Sequence[Op], values: Mapping[int, Value], outputs: It
 
     Their keys count from the first of `ops`, as they do in a pass that runs only these.
     """
-    needed, unused, calls = {ref.id for ref in outputs}, set(), Counter(op.key[:2] for op in ops)
+    used, unused, calls = used_operators(ops, outputs), set(), Counter[tuple[Site, str]]()
+    for op in ops:
+        calls[op.key[:2]] += 1
+        is_idle = op.key not in used and not op.key[0].is_harmless
+        if is_idle and any(_joins_rows(values.get(ref.id)) for ref in op.outputs):
+            unused.add((*op.key[:2], calls[op.key[:2]]))
+    return frozenset(unused)
+
+
+def used_operators(ops: Sequence[Op], outputs: Iterable[Ref]) -> set[Key]:
+    needed, used = {ref.id for ref in outputs}, set()
     for op in reversed(ops):
         if any(ref.id in needed for ref in op.outputs):
             needed.update(ref.id for _, ref in op.inputs())
-        elif not op.key[0].is_harmless and any(_joins_rows(values.get(ref.id)) for ref in op.outputs):
-            unused.add((*op.key[:2], calls[op.key[:2]]))
-        calls[op.key[:2]] -= 1
-    return frozenset(unused)
+            used.add(op.key)
+    return used
 
 
 def _joins_rows(value: Value | None) -> bool:

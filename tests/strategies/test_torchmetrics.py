@@ -63,3 +63,18 @@ def test_the_metric_ends_as_with_whole_batches(name):
         function(batch_of(rows, rows), expected)
     assert (bool(fault.fired), step.strategy) == (True, "accumulate" if name in ADDING_UP else "chunk")
     torch.testing.assert_close(metric.compute(), expected.compute())
+
+
+@pytest.mark.parametrize("convert", [lambda value: value, float], ids=["tensor", "float"])
+@pytest.mark.parametrize("name", ["retrieval_average_precision", "retrieval_reciprocal_rank", "retrieval_auroc"])
+def test_a_returned_value_that_is_a_constant_for_rows_of_one_class(name, convert):
+    def function(batch):
+        scores, is_relevant = model(batch[0])[:, 0], batch[1] > 0
+        metric = getattr(torchmetrics.functional.retrieval, name)
+        return scores.square().mean(), convert(metric(scores.detach().sigmoid(), is_relevant))
+
+    model, batch = mlp(), (batch_of(8)[0], torch.tensor([0, 0, 1, 1, 1, 1, 0, 0]))
+    with inject_oom(model[0], above=2) as fault:
+        _, value = autobatch.train_step(model, exact=True)(function)(batch)
+    assert fault.fired
+    torch.testing.assert_close(value, function(batch)[1])

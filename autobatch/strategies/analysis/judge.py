@@ -29,6 +29,7 @@ from autobatch.strategies.analysis.chunkable import (
     works_on_models_outputs,
 )
 from autobatch.strategies.analysis.dataflow import Dataflow
+from autobatch.strategies.analysis.metrics import branch_in_used_metric
 from autobatch.strategies.analysis.outputs import OutputReader
 from autobatch.strategies.analysis.pair import Sizes
 from autobatch.strategies.analysis.records import Op
@@ -207,7 +208,7 @@ def _read(runner: Runner, small: Run, large: Run, batch: Batch, sizes: Sizes) ->
         if is_count and not is_explained and not isinstance(pair.large.result, bool):
             reader.reasons.append(Reason(f"a count over the batch leaves torch at {pair.large.key[0]}", False))
     reader.reasons += filter(None, (misalignment, flow.branch, flow.exported_draw))
-    reader.reasons += filter(None, (flow.reappearing_export(), flow.caught_error()))
+    reader.reasons += filter(None, (flow.reappearing_export(), flow.caught_error(), branch_in_used_metric(large.trace)))
     if any(each.is_from_python for each in denominators):
         reader.reasons += flow.mixed_counts
     ops = large.trace.ops

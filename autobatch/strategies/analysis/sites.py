@@ -10,6 +10,7 @@ from itertools import pairwise
 from types import CodeType, FrameType
 from typing import NamedTuple
 
+_METRICS = "torchmetrics."
 # These branch on the batch without changing the result: they leave out an attention mask that hides nothing, stop
 # generating once every row has ended, assert that shapes match, or add to a metric's totals. bitsandbytes calls the
 # same kernel from another line when gradients are off, as they are inside a reentrant checkpoint.
@@ -20,7 +21,7 @@ _HARMLESS = (
     "transformers.modeling_attn_mask_utils",
     "transformers.integrations.sdpa_attention",
     "transformers.generation.",
-    "torchmetrics.",
+    _METRICS,
 )
 
 
@@ -31,6 +32,7 @@ class Site(NamedTuple):
     instruction: int
     line: int
     is_harmless: bool
+    is_in_metric: bool = False  # and so harmless only as long as the metric's value is not used
     inner_line: int = 0  # of a `__torch_function__` that the call went through
 
     def __str__(self) -> str:
@@ -66,7 +68,10 @@ def _site_from(frame: FrameType) -> Site:
         # Every operator on a tensor subclass passes through here, so only the caller tells them apart.
         return _site_from(frame.f_back)._replace(inner_line=frame.f_lineno or 0)
     instruction = bisect_right(_instruction_starts(frame.f_code), frame.f_lasti)
-    return Site(frame.f_code, instruction, frame.f_lineno or 0, module.startswith(_HARMLESS))
+    is_harmless = module.startswith(_HARMLESS)
+    return Site(
+        frame.f_code, instruction, frame.f_lineno or 0, is_harmless, is_harmless and module.startswith(_METRICS)
+    )
 
 
 @lru_cache(maxsize=4096)

@@ -43,7 +43,9 @@ class Expected:
     unused: frozenset[Key] = frozenset()  # the operators that join rows, and whose results went nowhere
     # The operators that reduce the rows or work on such a result. Others may change with the size, as kernels do.
     reductions: frozenset[Form] = frozenset()
-    # Those that each line's operators were given, where Python could have counted something that the rows lacked.
+    # How often each line ran whose means need their denominators read. A further call's would go unread.
+    means: Mapping[tuple[Site, str], int] = field(default_factory=dict)
+    # The numbers that each line's operators were given, where Python could have counted something that the rows lacked.
     numbers: Mapping[tuple[Site, str], frozenset[str]] = field(default_factory=dict)
     scheduled: frozenset[tuple[Site, str]] = frozenset()  # the lines whose numbers have differed between analyses
 

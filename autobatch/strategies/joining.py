@@ -58,12 +58,18 @@ class Joiner:
     def weights(self, rule: Rule) -> list[float]:
         """By what each micro-batch's mean counts in the whole batch's."""
         by_rows = [rows / max(sum(self.rows), 1) for rows in self.rows]
-        first, *others = [self._weights_by(each, by_rows) for each in rule.denominators] or [by_rows]
+        first, *others = [self._weights_by(each, by_rows) for each in self._in_use(rule.denominators)] or [by_rows]
         if not all(are_close(first, other) for other in others):
             raise NotExact("its terms are divided by counts that are not in proportion")
         if rule.has_constant and not math.isclose(sum(first), 1, rel_tol=1e-5):
             raise NotExact("it adds a constant to a mean whose count is clamped or smoothed")
         return first
+
+    def _in_use(self, denominators: frozenset[Denominator]) -> set[Denominator]:
+        """A loop that takes a mean at each time step takes fewer in a shorter batch."""
+        taken = {each for each in denominators if any(each.divisor in found for found in self.readings)}
+        lines = {each.divisor.key[:2] for each in taken}
+        return taken | {each for each in denominators if each.divisor.key[:2] not in lines}
 
     def _weights_by(self, denominator: Denominator, by_rows: list[float]) -> list[float]:
         if not all(denominator.divisor in each and denominator.counted in each for each in self.readings):

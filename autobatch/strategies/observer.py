@@ -152,6 +152,10 @@ class Observer:
             raise StaleAnalysis(f"the code at {min(str(site) for site, _ in differing)} runs only for some data")
         if missing := expected.reductions - self._forms:
             raise StaleAnalysis(f"the code at {min(str(form[0]) for form in missing)} reduces the rows in another way")
+        if more := [line for line, calls in expected.means.items() if self._calls[line] > calls]:
+            raise StaleAnalysis(
+                f"the code at {more[0][0]} takes more means than it did for the rows that were analysed"
+            )
         if self._difference:
             raise StaleAnalysis(self._difference)
         if self._unused_source:

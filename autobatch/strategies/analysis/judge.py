@@ -227,6 +227,7 @@ def _read(runner: Runner, small: Run, large: Run, batch: Batch, sizes: Sizes) ->
     reducing = (op for op in ops if op.outputs and flow.values.get(op.outputs[0].id, SHARED).kind in _REDUCED)
     is_rectangular = is_all_tensors and batch.layout is not None and batch.layout.is_rectangular(batch.inputs)
     can_count_rows = not is_rectangular or any(pair.inputs[0].value.kind is Kind.ROWS for pair in flow.exports)
+    dividing = {part.key[:2] for each in denominators if not each.is_by_rows for part in (each.divisor, each.counted)}
     analysis.expected = Expected(
         places,
         first_time_only=frozenset(),
@@ -240,6 +241,7 @@ def _read(runner: Runner, small: Run, large: Run, batch: Batch, sizes: Sizes) ->
         empty=frozenset(op.key for op in ops if op.name in operators.SHAPED_BY_VALUES and 0 in op.outputs[0].shape),
         unused=unused,
         reductions=forms_of(reducing, skips_compiled_code=skips),
+        means={op.key[:2]: op.key[2] for op in ops if op.key[:2] in dividing},
         numbers={} if is_blind and is_rectangular else numbers_of(large.trace, flow.varying()),
     )
     # A single row would lose its row axis, or have no variance.

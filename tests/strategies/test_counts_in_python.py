@@ -3,6 +3,7 @@
 import copy
 from unittest import mock
 
+import numpy as np
 import pytest
 import torch
 from torch import nn
@@ -116,4 +117,26 @@ def test_a_divisor_that_grows_on_copies_of_a_row_need_not_add_up(name):
     with inject_oom(model[0], above=8) as fault:
         step(batch)
     assert (bool(fault.fired), step.strategy) == (True, "accumulate" if "sum" in name else "chunk")
+    assert_within_rounding(gradients(model), gradients(plain))
+
+
+LENGTHS = {"a list": list, "an array": np.array, "a tensor": torch.tensor}
+
+
+@pytest.mark.parametrize("is_masked", [False, True])
+@pytest.mark.parametrize("name", LENGTHS)
+def test_a_batch_that_the_step_cuts_to_its_longest_row(name, is_masked):
+    def function(model, batch):
+        longest = max(batch[1].tolist() if name == "a tensor" else batch[1])
+        losses, mask = model(batch[0][:, :longest]).square().mean(2), batch[2][:, :longest]
+        return (losses * mask).sum() / mask.sum() if is_masked else losses.mean()
+
+    model = nn.Sequential(nn.Sequential(nn.Linear(4, 8), nn.Tanh()), nn.Linear(8, 2))
+    plain, step = copy.deepcopy(model), autobatch.train_step(model, exact=True)(lambda batch: function(model, batch))
+    with inject_oom(model[0][0], above=2) as fault:
+        for lengths in ([6] * 8, [6, 6, 3, 3, 4, 4, 6, 6]):
+            batch = torch.randn(8, 6, 4), LENGTHS[name](lengths), torch.arange(6) < torch.tensor(lengths)[:, None]
+            function(plain, batch).backward()
+            step(batch)
+    assert (bool(fault.fired), step.strategy) == (True, "accumulate" if is_masked else "chunk")
     assert_within_rounding(gradients(model), gradients(plain))

@@ -12,7 +12,6 @@ from torch import nn
 from torch.nn.utils.rnn import PackedSequence
 
 from autobatch.data import layouts
-from autobatch.data.differences import differing_rows
 from autobatch.data.micro_batches import Batch
 from autobatch.data.structure import Path, is_array, leaves
 from autobatch.state.saved import SavedState
@@ -30,6 +29,7 @@ from autobatch.strategies.analysis.chunkable import (
 )
 from autobatch.strategies.analysis.dataflow import Dataflow
 from autobatch.strategies.analysis.metrics import branch_in_used_metric
+from autobatch.strategies.analysis.other_rows import pairs_to_try
 from autobatch.strategies.analysis.outputs import OutputReader
 from autobatch.strategies.analysis.pair import Sizes
 from autobatch.strategies.analysis.records import Op
@@ -147,14 +147,11 @@ def judge(
         return analysis
     with_gradients = large.loss is not None and (large.has_custom_backward or has_hooks)
     size, rules = max(batch.splitter.multiple_of, analysis.min_rows), (analysis.loss, analysis.output)
-    sees_values = analysis.expected is not None and analysis.expected.sees_values()
-    # On copies of a row, `len(batch) * max(lengths)` grows just as `sum(lengths)` does, but it does not add up.
-    divides_by_count = sees_values and any(each.is_from_python for each in analysis.denominators())
-    # What Python or NumPy works out from the batch shows only in the tensors that come of it, for rows that differ.
-    makes_tensors = any(op.name == "lift_fresh" for op in large.trace.ops)
-    differing = differing_rows(batch, with_tensors=sees_values) if makes_tensors or sees_values else {}
-    pairs = sorted(set(filter(None, differing.values())))
-    analysis.unvaried = frozenset(path for path, rows in differing.items() if rows is None)
+    is_from_python = any(each.is_from_python for each in analysis.denominators())
+    pairs = pairs_to_try(
+        batch, large.trace, analysis.expected, has_doubts=bool(doubts), divides_by_a_number=is_from_python
+    )
+    analysis.unvaried = pairs.unvaried
     is_strict = bool(doubts) and not is_users and works_on_models_outputs(large.trace, chunkable())
     analysis.tries_chunks_first = is_strict and bool(chunkable())
     analysis.doubt = None if is_users else reader.made_outside or (doubts[0] if is_strict else None)
@@ -165,7 +162,7 @@ def judge(
         if not is_fake or doubts or with_gradients
         else []
     )
-    for one, other in pairs if makes_tensors or divides_by_count else ():
+    for one, other in pairs.for_results:
         compared += [batch.take([a] * size + [b] * size) for a, b in ((one, other), (other, one))]
     for rows in compared:
         problem = compare_with_parts(
@@ -177,12 +174,10 @@ def judge(
     if with_gradients and compared and analysis.reason is None:
         analysis.reason = disturbs_earlier_gradients(runner, step, compared[0])
     expected = analysis.expected = None if doubts else analysis.expected
-    if expected is not None and sees_values and not is_users:
-        for one, other in pairs:
+    for one, other in pairs.for_code:
+        if expected is not None and analysis.reason is None and not is_users:
             both = batch.take([one] * sizes.small + [other] * sizes.small)  # pairs that match, and pairs that do not
-            analysis.reason = analysis.reason or differs_only_together(
-                runner, both, traces[2], expected, is_fake=is_fake
-            )
+            analysis.reason = differs_only_together(runner, both, traces[2], expected, is_fake=is_fake)
     return analysis
 
 

@@ -41,7 +41,7 @@ class Site(NamedTuple):
 
 @cache
 def _is_passed_over(module: str) -> bool:
-    return module.partition(".")[0] in ("torch", "contextlib") or module.startswith(
+    return module.partition(".")[0] in ("torch", "contextlib", "einx") or module.startswith(
         (
             "autobatch.strategies",
             "autobatch.torch_internals",
@@ -64,6 +64,8 @@ def current_site() -> Site:
 def _site_from(frame: FrameType) -> Site:
     while _is_passed_over(module := frame.f_globals.get("__name__") or "") and frame.f_back is not None:
         frame = frame.f_back
+    if not module and frame.f_back is not None and (frame.f_back.f_globals.get("__name__") or "").startswith("einx."):
+        return _site_from(frame.f_back)  # einx writes a new function for each shape
     if frame.f_code.co_name == "__torch_function__" and frame.f_back is not None:
         # Every operator on a tensor subclass passes through here, so only the caller tells them apart.
         return _site_from(frame.f_back)._replace(inner_line=frame.f_lineno or 0)

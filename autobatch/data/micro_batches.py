@@ -123,6 +123,10 @@ class Batch:
     def holds_rows(self, path: Path) -> bool:
         return self.layout is not None and any(path[: len(each)] == each for each in self.layout.axes)
 
+    def leaves_that_may_vary(self) -> list[Any]:
+        """Those of the batch itself, and of further arguments that have rows."""
+        return [leaf for path, leaf in leaves(self.inputs) if path[0] == 0 or self.holds_rows(path)]
+
     def row_of_item(self, path: Path) -> int | None:
         """For something inside a list with an item for each row: that item's row."""
         lists = (each for each in (self.layout.axes if self.layout else ()) if path[: len(each)] == each != path)

@@ -11,7 +11,7 @@ from torch import Tensor
 from torch.utils.hooks import RemovableHandle
 
 from autobatch.data.micro_batches import Batch
-from autobatch.data.structure import leaves, map_leaves, tensor_like
+from autobatch.data.structure import map_leaves, tensor_like
 from autobatch.state.saved import SavedState
 from autobatch.step.base import Step
 from autobatch.strategies.analysis.backward import custom_functions
@@ -120,7 +120,7 @@ class _Repeats:
             )
         if not self._is_blind:
             return None
-        with_rows = [leaf for path, leaf in leaves(batch.inputs) if path[0] == 0 or batch.holds_rows(path)]
+        with_rows = batch.leaves_that_may_vary()
         if not all(type(leaf) is Tensor for leaf in with_rows):
             return None
         first = self._first_with.setdefault(tuple(leaf.shape for leaf in with_rows), index)

@@ -120,6 +120,18 @@ def test_a_divisor_that_grows_on_copies_of_a_row_need_not_add_up(name):
     assert_within_rounding(gradients(model), gradients(plain))
 
 
+def test_an_array_among_the_further_arguments():
+    def function(model, inputs, groups):
+        return model(inputs).square().mean() / len(set(groups))
+
+    model, arguments = mlp(), (batch_of(8)[0], np.array([0, 0, 1, 1, 1, 1, 0, 0]))
+    function(plain := copy.deepcopy(model), *arguments).backward()
+    with inject_oom(model[0], above=2) as fault:
+        autobatch.train_step(model, exact=True)(lambda *given: function(model, *given))(*arguments)
+    assert fault.fired
+    assert_within_rounding(gradients(model), gradients(plain))
+
+
 LENGTHS = {"a list": list, "an array": np.array, "a tensor": torch.tensor}
 
 

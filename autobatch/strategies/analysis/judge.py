@@ -148,9 +148,7 @@ def judge(
     with_gradients = large.loss is not None and (large.has_custom_backward or has_hooks)
     size, rules = max(batch.splitter.multiple_of, analysis.min_rows), (analysis.loss, analysis.output)
     is_from_python = any(each.is_from_python for each in analysis.denominators())
-    pairs = pairs_to_try(
-        batch, large.trace, analysis.expected, has_doubts=bool(doubts), divides_by_a_number=is_from_python
-    )
+    pairs = pairs_to_try(batch, analysis.expected, has_doubts=bool(doubts), divides_by_a_number=is_from_python)
     analysis.unvaried = pairs.unvaried
     is_strict = bool(doubts) and not is_users and works_on_models_outputs(large.trace, chunkable())
     analysis.tries_chunks_first = is_strict and bool(chunkable())
@@ -185,7 +183,7 @@ def _read(runner: Runner, small: Run, large: Run, batch: Batch, sizes: Sizes) ->
     flow = Dataflow(small.trace, large.trace, sizes)
     _mark_inputs(flow, small, large, batch)
     misalignment = flow.follow(small.trace.ops, large.trace.ops)
-    is_all_tensors = all(isinstance(leaf, torch.Tensor) for _, leaf in leaves(batch.data))
+    is_all_tensors = all(isinstance(leaf, torch.Tensor) for leaf in batch.leaves_that_may_vary())
     reader = OutputReader(flow, misalignment, is_batch_all_tensors=is_all_tensors)
     analysis = Analysis(batch.layout, None, Rule("same"))
     if large.loss_ref is not None:

@@ -7,7 +7,6 @@ from typing import NamedTuple
 from autobatch.data.differences import differing_rows
 from autobatch.data.micro_batches import Batch
 from autobatch.data.structure import Path
-from autobatch.strategies.analysis.trace import Trace
 from autobatch.strategies.expected import Expected
 
 
@@ -19,22 +18,19 @@ class RowPairs(NamedTuple):
     unvaried: frozenset[Path]
 
 
-def pairs_to_try(
-    batch: Batch, trace: Trace, expected: Expected | None, *, has_doubts: bool, divides_by_a_number: bool
-) -> RowPairs:
+def pairs_to_try(batch: Batch, expected: Expected | None, *, has_doubts: bool, divides_by_a_number: bool) -> RowPairs:
     """A step about which there are doubts is compared on other rows in any case."""
     has_own_values = expected is not None and expected.can_count_rows
     sees_values = has_own_values or (expected is not None and not expected.is_blind_to_values)
     # On copies of a row, `len(batch) * max(lengths)` grows just as `sum(lengths)` does, but it does not add up.
     may_count = sees_values and divides_by_a_number
     may_branch = sees_values and not has_doubts
-    makes_tensors = any(op.name == "lift_fresh" for op in trace.ops)
-    if not (makes_tensors or may_count or may_branch):
+    if not (has_own_values or may_count or may_branch):
         return RowPairs([], [], frozenset())
     differing = differing_rows(batch, with_tensors=may_count or may_branch)
     pairs = sorted(set(filter(None, differing.values())))
     return RowPairs(
-        pairs if makes_tensors or may_count or has_own_values else [],
+        pairs if may_count or has_own_values else [],
         pairs if may_branch else [],
         frozenset(path for path, rows in differing.items() if rows is None),
     )

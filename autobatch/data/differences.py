@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import sys
-from collections.abc import Iterator
+from collections.abc import Container, Iterator
 from typing import Any
 
 import torch
@@ -15,8 +15,8 @@ from autobatch.data.structure import Path, children, is_array, is_sequence, leav
 _MOST_FLOATS = 1024  # in a row of labels. In anything larger, nearly any two rows differ.
 
 
-def differing_rows(batch: Batch, *, with_tensors: bool) -> dict[Path, tuple[int, int] | None]:
-    """For each value: two rows in which it differs, or None if it is the same in all."""
+def differing_rows(batch: Batch, tensors: Container[Path]) -> dict[Path, tuple[int, int] | None]:
+    """For these tensors and each other value: two rows in which it differs, or None if it is the same in all."""
     first, *others = batch.complete_rows()
     values = dict(_values_of(batch, first))
     found: dict[Path, tuple[int, int] | None] = dict.fromkeys(values)
@@ -26,14 +26,14 @@ def differing_rows(batch: Batch, *, with_tensors: bool) -> dict[Path, tuple[int,
         own = dict(_values_of(batch, row))
         for path in [path for path, rows in found.items() if not (rows or _are_equal(values[path], own.get(path)))]:
             found[path] = first, row
-    return found | dict(_differing_in_tensors(batch) if with_tensors else ())
+    return found | dict(_differing_in_tensors(batch, tensors))
 
 
-def _differing_in_tensors(batch: Batch) -> Iterator[tuple[Path, tuple[int, int] | None]]:
+def _differing_in_tensors(batch: Batch, paths: Container[Path]) -> Iterator[tuple[Path, tuple[int, int] | None]]:
     if batch.layout is None:
         return
     first, *others = batch.complete_rows()
-    for path, axis in batch.layout.axes.items():
+    for path, axis in (each for each in batch.layout.axes.items() if each[0] in paths):
         node = node_at(batch.inputs, path)
         is_plain = type(node) is Tensor and node.layout == torch.strided and path not in batch.layout.ragged
         if not (is_plain and node.numel()) or node.shape[axis] % batch.rows:

@@ -68,7 +68,7 @@ class KeptAnalysis:
             return False
         if analysis.reason is not None:
             return not (analysis.is_out_of_memory and batch.cost < self.cost)
-        differing = differing_rows(batch.with_layout(analysis.layout), with_tensors=True) if analysis.unvaried else {}
+        differing = differing_rows(batch.with_layout(analysis.layout), analysis.unvaried) if analysis.unvaried else {}
         return not any(map(differing.get, analysis.unvaried))
 
     def _outweighs(self, evidence: Evidence | None) -> bool:

@@ -214,6 +214,7 @@ HARMLESS = {
     "a mask from the model's outputs": checking(
         lambda z, y: y.tolist() and (not len(z[z > 1e9]) or z[z > 1e9].sum() is not None)
     ),
+    "a perplexity as a number": checking(lambda z, y: F.cross_entropy(z, y).exp().item()),
     "a statistic in a message": checking(lambda z, _: f"{z.median():.2f}"),
 }
 

@@ -162,7 +162,7 @@ class Dataflow:
             is_by_rows = pair.large.name == "equal" and all(e.value.kind is not Kind.MIXED for e in pair.inputs)
             if not is_by_rows and result not in same_in_parts(pair.inputs[0]):
                 self.branch = Reason(f"the step branches on a statistic of the whole batch at {site}", False)
-        elif value.kind is Kind.MIXED and result is not None and not _counts_rows(pair):
+        elif value.kind is Kind.MIXED and _may_tell_of_pairs(pair):
             self.branch = self.branch or Reason(f"a statistic of the whole batch leaves torch at {site}", False)
 
     def _note_length(self, pair: Pair) -> None:
@@ -240,10 +240,14 @@ class Dataflow:
         return None
 
 
-def _counts_rows(export: Pair) -> bool:
-    """Whether the number rises by one with each row, as the index of a batch's last graph does."""
+def _may_tell_of_pairs(export: Pair) -> bool:
+    """A list, an array or a count may, unless it only counts the rows, as the index of a batch's last graph does."""
     small, large = export.small.result, export.large.result
-    return type(small) is type(large) is int and large - small == export.sizes.large - export.sizes.small
+    if isinstance(large, float):  # others, such as a perplexity, are mostly logged
+        return large.is_integer()
+    if type(small) is type(large) is int:
+        return large - small != export.sizes.large - export.sizes.small
+    return large is not None
 
 
 def _has_mixed_length(pair: Pair) -> bool:

@@ -27,7 +27,7 @@ def pairs_to_try(batch: Batch, expected: Expected | None, *, has_doubts: bool, d
     may_branch = sees_values and not has_doubts
     if not (has_own_values or may_count or may_branch):
         return RowPairs([], [], frozenset())
-    differing = differing_rows(batch, with_tensors=may_count or may_branch)
+    differing = differing_rows(batch, batch.layout.axes if batch.layout and (may_count or may_branch) else ())
     pairs = sorted(set(filter(None, differing.values())))
     return RowPairs(
         pairs if may_count or has_own_values else [],

@@ -54,6 +54,11 @@ class Expected:
         changed = {line for line, numbers in self.numbers.items() if numbers != earlier.numbers.get(line, numbers)}
         return replace(self, scheduled=earlier.scheduled | changed)
 
+    @property
+    def sees_values(self) -> bool:
+        """Whether Python has anything of the batch but its size."""
+        return self.can_count_rows or not self.is_blind_to_values
+
     def allows(self, key: Key, numbers: list[str]) -> bool:
         return key[:2] in self.scheduled or self.numbers.get(key[:2], frozenset(numbers)).issuperset(numbers)
 

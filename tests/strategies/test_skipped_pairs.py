@@ -161,6 +161,11 @@ def test_a_term_that_needs_more_than_copies_of_two_rows(is_enough):
     assert compare(term, torch.arange(3).repeat(3)) == ("chunk", True)
 
 
+def test_a_least_length_that_copies_of_the_analysed_row_do_not_reach():
+    term = if_classes(lambda y: len((torch.arange(4) < y[:, None]).nonzero()) > 10)
+    assert compare(term, torch.tensor([1, 2, 2, 2, 2, 2, 2, 1])) == ("chunk", True)
+
+
 class Centred(nn.Linear):
     """Centres its outputs if `is_due` says so of the labels."""
 

@@ -121,7 +121,7 @@ def _analyse_layout(step: Step, batch: Batch, state: SavedState, first_row: int)
     analysis.mixing = partial(find_mixing, small, large, sizes, dependence)
     if analysis.reason is None and analysis.expected is not None and not is_users_word(step, batch):
         analysis.reason = dependence.reason
-        if analysis.reason is None and analysis.expected.can_count_rows:
+        if analysis.reason is None and analysis.expected.sees_values:
             all_rows = batch.take(slice(0, rows_at_full_size(batch)))
             analysis.reason = differs_only_together(runner, all_rows, large, analysis.expected, is_fake=True)
     if (modules := first_call.modules_if_it_matters(runner, batch, row, sizes)) is not None:

@@ -21,7 +21,7 @@ class RowPairs(NamedTuple):
 def pairs_to_try(batch: Batch, expected: Expected | None, *, has_doubts: bool, divides_by_a_number: bool) -> RowPairs:
     """A step about which there are doubts is compared on other rows in any case."""
     has_own_values = expected is not None and expected.can_count_rows
-    sees_values = has_own_values or (expected is not None and not expected.is_blind_to_values)
+    sees_values = expected is not None and expected.sees_values
     # On copies of a row, `len(batch) * max(lengths)` grows just as `sum(lengths)` does, but it does not add up.
     may_count = sees_values and divides_by_a_number
     may_branch = sees_values and not has_doubts

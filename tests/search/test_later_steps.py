@@ -185,4 +185,4 @@ def test_a_size_found_under_inductor_lasts_when_compiled_anew():
         card.fresh()
         torch.cuda.reset_peak_memory_stats()
         assert survives(train, model, report.batch_size, "cuda", 8)
-        assert torch.cuda.max_memory_reserved() > 0.75 * 2 * card.GiB
+        assert torch.cuda.max_memory_reserved() > 0.75 * 2 * card.GiB, (report.trials, report.notes)

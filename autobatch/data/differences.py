@@ -26,13 +26,14 @@ def differing_rows(batch: Batch, tensors: Container[Path]) -> dict[Path, tuple[i
         own = dict(_values_of(batch, row))
         for path in [path for path, rows in found.items() if not (rows or _are_equal(values[path], own.get(path)))]:
             found[path] = first, row
-    return found | dict(_differing_in_tensors(batch, tensors))
+    return found | dict(_differing_in_tensors(batch, tensors, first, others))
 
 
-def _differing_in_tensors(batch: Batch, paths: Container[Path]) -> Iterator[tuple[Path, tuple[int, int] | None]]:
+def _differing_in_tensors(
+    batch: Batch, paths: Container[Path], first: int, others: list[int]
+) -> Iterator[tuple[Path, tuple[int, int] | None]]:
     if batch.layout is None:
         return
-    first, *others = batch.complete_rows()
     for path, axis in (each for each in batch.layout.axes.items() if each[0] in paths):
         node = node_at(batch.inputs, path)
         is_plain = type(node) is Tensor and node.layout == torch.strided and path not in batch.layout.ragged

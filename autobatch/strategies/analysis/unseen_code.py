@@ -16,6 +16,7 @@ def differs_only_together(
 
     What one row has alone, its micro-batch will show. The losses are not compared, since a term may be zero for now.
     """
+    seen = places_of(analysed.ops)
 
     def unseen_in(batch: Batch) -> frozenset[Place]:
         run = runner.run(batch, is_fake=is_fake, like=analysed)
@@ -23,7 +24,7 @@ def differs_only_together(
             run = runner.run(batch, is_fake=True, like=analysed)
         numbers = numbers_of(run.trace, expected.varying).items()
         others = {(line[0], each) for line, own in numbers for each in own - expected.numbers.get(line, own)}
-        return (places_of(run.trace.ops) - places_of(analysed.ops)) | others
+        return (places_of(run.trace.ops) - seen) | others
 
     if not (unseen := unseen_in(rows)):
         return None

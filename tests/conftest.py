@@ -2,7 +2,9 @@
 
 import gc
 import inspect
+import os
 import signal
+from unittest import mock
 
 import pytest
 import torch
@@ -38,6 +40,13 @@ def _no_analysis_fails(request, caplog):
     yield
     if not request.node.get_closest_marker("breaks_analysis"):
         assert not [each for each in caplog.get_records("call") if "analysis of this step failed" in str(each.msg)]
+
+
+@pytest.hookimpl(wrapper=True)
+def pytest_collection():
+    """Imports set variables that workers would inherit. MONAI's, for one, makes cuBLAS's workspaces larger."""
+    with mock.patch.dict(os.environ):
+        return (yield)
 
 
 @pytest.hookimpl(tryfirst=True)

@@ -53,6 +53,15 @@ class Layout:
         """Whether all rows have the same shapes."""
         return not self.ragged and all(is_array(node_at(inputs, path)) for path in self.axes)
 
+    def holds_rows(self, path: Path) -> bool:
+        """Whether this entry is split, or lies inside one that is."""
+        return any(path[: len(each)] == each for each in self.axes)
+
+    def splits_only_some(self, inputs: Any, items: Path) -> bool:
+        """Whether the entry at `items` is a list, of which some items are split and others left whole."""
+        split = {path[len(items)] for path in self.axes if path[: len(items)] == items != path}
+        return bool(split) and len(split) < len(node_at(inputs, items))
+
     def items_by_row(self, inputs: Any, rows: int) -> dict[Path, list[int]]:
         return {path: each.of(inputs, rows, len(node_at(inputs, path))) or [] for path, each in self.ragged.items()}
 
@@ -84,17 +93,33 @@ def _take_rows(rows: slice | list[int], node: Any, axis: int, items_by_row: tupl
 
 def candidates(inputs: Any) -> Iterator[Layout]:
     """The likeliest first: the length that most entries of the batch begin with, taken wherever it occurs."""
-    scores: dict[int, float] = defaultdict(float)
-    for node in _nodes(inputs[0]):
-        weight = 1 if is_array(node) else 0.5 if len(_lengths(node)) and _lengths(node)[0] <= _MOST_FIELDS else 1
-        for axis, length in enumerate(_lengths(node)[:3]):
-            scores[length] += weight / 4**axis
+    scores, _ = _scores(inputs[0])
     by_length = [_layouts(inputs, rows) for rows in sorted(scores, key=lambda rows: -scores[rows]) if rows > 1]
     for rank in range(max(map(len, by_length), default=0) + len(by_length)):  # in turn, so that no length is starved
         for index, layouts in enumerate(by_length[: rank + 1]):
             for layout in layouts[rank - index : rank - index + 1]:
                 yield layout
                 yield from islice(_with_ragged_entries(inputs, layout), _MOST_RAGGED if rank == index < 2 else 0)
+
+
+def _scores(node: Any) -> tuple[dict[int, float], int]:
+    """How likely each length is to be that of the rows, and how many arrays and long lists there are."""
+    scores: dict[int, float] = defaultdict(float)
+    entries = None if is_sequence(node) and len(node) > _MOST_FIELDS else children(node)
+    if entries is None:
+        for axis, length in enumerate(_lengths(node)[:3]):
+            scores[length] += 1 / 4**axis
+        return scores, int(bool(scores))
+    count = 0
+    for of_child, in_child in map(_scores, entries.values()):
+        count += in_child
+        for length, score in of_child.items():
+            scores[length] += score
+    for length in _lengths(node):
+        # Items of one form are views or samples. Views are likelier if most of their arrays begin with one length.
+        are_alike = len(set(map(structure_of, entries.values()))) == 1
+        scores[length] = max(scores[length], 0.5, 0.5 * count * are_alike)
+    return scores, count
 
 
 def _with_ragged_entries(inputs: Any, layout: Layout) -> Iterator[Layout]:
@@ -176,10 +201,3 @@ def _lengths(node: Any) -> tuple[int, ...]:
 def _is_uniform(items: Any) -> bool:
     kinds = {(type(each), getattr(each, "ndim", 0), str(getattr(each, "dtype", ""))) for each in items[:_MOST_FIELDS]}
     return len({kind for kind in kinds if kind[0] not in (type(None), int)}) <= 1 and len(items) > 0
-
-
-def _nodes(node: Any) -> Iterator[Any]:
-    yield node
-    entries = {} if is_sequence(node) and len(node) > _MOST_FIELDS else children(node) or {}
-    for child in entries.values():
-        yield from _nodes(child)

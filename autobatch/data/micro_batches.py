@@ -121,7 +121,7 @@ class Batch:
             vars(self).pop(name, None)
 
     def holds_rows(self, path: Path) -> bool:
-        return self.layout is not None and any(path[: len(each)] == each for each in self.layout.axes)
+        return self.layout is not None and self.layout.holds_rows(path)
 
     def leaves_that_may_vary(self) -> list[Any]:
         """Those of the batch itself, and of further arguments that have rows."""

@@ -23,13 +23,13 @@ from autobatch.strategies.analysis.full_size import (
     rows_at_full_size,
     rows_vouched_for,
 )
-from autobatch.strategies.analysis.judge import Analysis, is_users_word, judge
+from autobatch.strategies.analysis.judge import Analysis, is_users_word, judge, reason_for_error
 from autobatch.strategies.analysis.pair import Sizes
 from autobatch.strategies.analysis.runs import Run, Runner
 from autobatch.strategies.analysis.unseen_code import differs_only_together
 from autobatch.strategies.analysis.values import Evidence, Reason
 
-_MOST_LAYOUTS, _MOST_OPERATORS = 64, 5000  # of which further layouts are tried
+_MOST_LAYOUTS, _MOST_OPERATORS, _MOST_OUT_OF_MEMORY = 64, 5000, 3  # of which further layouts are tried
 _MOST_ROWS_TRIED = 4
 
 
@@ -39,26 +39,47 @@ def analyse(step: Step, batch: Batch, state: SavedState, *, first_row: int = 0) 
         return _try_layout(step, batch, state, first_row)
     tried: list[Analysis] = []
     for layout in islice(layouts.candidates(batch.inputs), _MOST_LAYOUTS):
-        # Leaving an entry whole cannot keep rows apart that were seen to meet, unless it is a table to look up in.
-        settled = (each for each in tried if each.has_finished and each.layout and not _is_about_indexing(each.reason))
-        if any(each.layout and layout.axes.items() <= each.layout.axes.items() for each in settled):
+        if any(_rules_out(each, layout, batch) for each in tried):
             continue
         tried.append(last := _try_layout(step, batch.with_layout(layout), state, first_row))
         # The user's weights are for the rows that the batch seems to have.
-        is_final = last.is_out_of_memory or (last.has_finished and step.has_weight)
-        # If the likeliest layout's rows got through the model, it is this layout that has left too much whole.
-        has_better = any(each.has_finished for each in tried[:-1]) or (last.is_out_of_memory and tried[0].chunkable())
-        if last.reason is None or (is_final and not has_better):
+        if last.reason is None or (step.has_weight and last.has_finished):
             return last
-        is_hopeless = last.changes_state or (not step.is_atomic and last.chunkable())
-        if is_final or is_hopeless or sum(each.operators for each in tried) > _MOST_OPERATORS:
+        if _is_hopeless(step, tried):
             break
         state.restore(all_variables=True)
     # The likeliest layout may be right although so few rows raise an error, as pairs stacked in halves do.
     finished = [each for each in tried if each.has_finished]
     plausible = [*tried[:1], *finished] if step.is_atomic else tried
+    too_large = [each for each in tried if each.is_out_of_memory]
     nothing = Analysis(None, Reason("the batch has no rows that could be split", False))
-    return next((each for each in plausible if each.chunkable()), (finished or tried or [nothing])[0])
+    return next((each for each in plausible if each.chunkable()), [*finished, *too_large, *tried, nothing][0])
+
+
+def _rules_out(earlier: Analysis, layout: layouts.Layout, batch: Batch) -> bool:
+    """Whether what was seen of an earlier layout makes it pointless to try this one."""
+    if earlier.layout is None:
+        return False
+    if earlier.is_out_of_memory:  # then only what it left whole can have the rows
+        return any(map(earlier.layout.holds_rows, layout.axes))
+    if not earlier.has_finished:
+        return False
+    # A step that ran on copies of one item of a list treats its items alike.
+    if any(layout.splits_only_some(batch.inputs, path) for path in earlier.layout.axes):
+        return True
+    # Leaving an entry whole cannot keep rows apart that were seen to meet, unless it is a table to look up in.
+    return layout.axes.items() <= earlier.layout.axes.items() and not _is_about_indexing(earlier.reason)
+
+
+def _is_hopeless(step: Step, tried: list[Analysis]) -> bool:
+    """Whether no further layout is worth its time."""
+    last = tried[-1]
+    if last.is_out_of_memory:
+        # If other rows got through the model, it is this layout that has left too much whole.
+        has_better = any(each.has_finished for each in tried) or bool(tried[0].chunkable())
+        return has_better or step.has_weight or sum(each.is_out_of_memory for each in tried) == _MOST_OUT_OF_MEMORY
+    is_enough = last.changes_state or (not step.is_atomic and bool(last.chunkable()))
+    return is_enough or sum(each.operators for each in tried) > _MOST_OPERATORS
 
 
 def _is_about_indexing(reason: Reason | None) -> bool:
@@ -89,7 +110,7 @@ def _out_of_memory(batch: Batch) -> Analysis:
 def _analyse_layout(step: Step, batch: Batch, state: SavedState, first_row: int) -> Analysis:
     if batch.rows < 2:
         return Analysis(batch.layout, Reason("the batch has only one row", False))
-    runner, unit = Runner(step, state), batch.splitter.multiple_of
+    runner, unit, errors = Runner(step, state), batch.splitter.multiple_of, []
     # With too little memory for three rows, only their shapes are worked out. A step may also refuse them itself.
     for sizes, is_fake in (
         (Sizes(2 * unit, 3 * unit), False),
@@ -102,9 +123,11 @@ def _analyse_layout(step: Step, batch: Batch, state: SavedState, first_row: int)
         lacks_values = is_fake and any(run.error or run.trace.runner.has_made_up_mask for run in runs)
         if not (lacks_values or any(run.is_out_of_memory for run in runs)):
             break
+        if not is_fake and sizes.small > unit:
+            errors = [reason_for_error(run.error, sizes) for run in runs if run.error and not run.is_out_of_memory]
         _make_room(step, state)
-    else:
-        return _out_of_memory(batch)
+    else:  # two of an image's channels raise an error, and all three are the whole batch
+        return Analysis(batch.layout, errors[0]) if errors else _out_of_memory(batch)
     small, large, outputs = runs[1].trace, runs[2].trace, runs[2].plain_outputs()
     has_raised, first_call = bool(runs[2].error), FirstCall(runs[0], runs[2], state)
     analysis = judge(runner, step, batch, state, runs, row, sizes)

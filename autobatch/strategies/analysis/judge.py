@@ -85,6 +85,10 @@ def is_users_word(step: Step, batch: Batch) -> bool:
     return step.has_weight or step.join is not None or batch.splitter.split is not None
 
 
+def reason_for_error(error: str, sizes: Sizes) -> Reason:
+    return Reason(f"on {sizes.small} or {sizes.large} rows it raised {error}", False, Evidence.NO_RESULT)
+
+
 def judge(
     runner: Runner, step: Step, batch: Batch, state: SavedState, runs: list[Run], row: int, sizes: Sizes
 ) -> Analysis:
@@ -104,9 +108,8 @@ def judge(
     )
     traces = [run.trace for run in runs]
     if not (small.is_finished and large.is_finished):
-        reason = Reason("it makes its own updates", False)
-        if error := small.error or large.error:
-            reason = Reason(f"on {sizes.small} or {sizes.large} rows it raised {error}", False, Evidence.NO_RESULT)
+        error = small.error or large.error
+        reason = reason_for_error(error, sizes) if error else Reason("it makes its own updates", False)
         return Analysis(batch.layout, reason, chunkable=chunkable, has_finished=error is None)
     analysis, reader = _read(runner, small, large, batch, sizes)
     for position in large.trace.seeded(first.trace, small.trace)[:1]:

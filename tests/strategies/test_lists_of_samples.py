@@ -1,0 +1,74 @@
+"""A short list of samples looks like a list of views, whose rows would be an image's channels or boxes."""
+
+import copy
+
+import pytest
+import torch
+from torch import nn
+from torch.nn import functional as F
+
+import autobatch
+from tests.checks import assert_within_rounding, gradients
+from tests.rigs import referee
+
+pytestmark = pytest.mark.referee
+
+
+def detector():
+    from torchvision.models.detection import RetinaNet, anchor_utils
+
+    backbone = nn.Sequential(nn.Conv2d(3, 256, 1), nn.GELU(), nn.AvgPool2d(16), nn.Conv2d(256, 8, 1))
+    backbone.out_channels = 8
+    anchors = anchor_utils.AnchorGenerator(((16,),), ((1.0,),))
+    return RetinaNet(backbone, 3, min_size=64, max_size=64, anchor_generator=anchors, score_thresh=0.0)
+
+
+def pictures(count, *, of_one_size):
+    sides = [64 if of_one_size else 48 + 16 * (index % 3) for index in range(count)]
+    return [torch.rand(3, side, side) for side in sides]
+
+
+def with_room_for(share, plain, step):
+    """The results of both, where `step` gets this share of the memory that `plain` took."""
+    held, results = referee.live(), []
+    wanted = referee.peak_of(lambda: results.append(plain())) - held
+    with referee.capacity(referee.live() + int(share * wanted)):
+        return step(), results[0]
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(("count", "of_one_size"), [(6, True), (8, False), (16, True)])
+def test_a_detector_predicts_for_a_few_images_at_a_time(count, of_one_size):
+    model, images = detector().eval(), pictures(count, of_one_size=of_one_size)
+    step = autobatch.infer_step(model, exact=True)(model)
+    found, expected = with_room_for(0.6, lambda: torch.no_grad()(model)(images), lambda: step(images))
+    assert step.stats.recoveries
+    assert len(found) == count
+    torch.testing.assert_close([each["scores"] for each in found], [each["scores"] for each in expected])
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("boxes", [[2] * 8, [1, 3, 2, 3, 5, 3, 1, 4]], ids=["as many boxes", "any number"])
+def test_a_detector_is_trained_in_chunks_of_images(boxes):
+    model, images = detector(), pictures(8, of_one_size=len(set(boxes)) == 1)
+    corners = [20 * torch.rand(count, 2) for count in boxes]
+    targets = [{"boxes": torch.cat([each, each + 20], 1), "labels": torch.ones(len(each)).long()} for each in corners]
+    plain, step = copy.deepcopy(model), autobatch.train_step(model, exact=True)(lambda batch: model(*batch))
+    with_room_for(0.4, lambda: sum(plain(images, targets).values()).backward(), lambda: step((images, targets)))
+    assert (step.strategy, step.stats.recoveries > 0) == ("chunk", True)
+    assert_within_rounding(gradients(model), gradients(plain), 1e-4)
+
+
+def test_running_out_on_a_few_rows_of_a_table_does_not_hide_the_real_rows():
+    model = nn.Sequential(nn.Linear(4, 4096), nn.GELU(), nn.Linear(4096, 4))
+    batch = {"keys": torch.randn(5, 4), "values": torch.randn(5), "queries": torch.randn(256, 4)}
+
+    def loss_of(model, batch):
+        scores = model(batch["queries"]) @ batch["keys"].T
+        assert scores.numpy(force=True).shape == scores.shape  # which fake tensors cannot pass
+        return F.softplus(scores.softmax(1) @ batch["values"]).mean()
+
+    plain, step = copy.deepcopy(model), autobatch.train_step(model, exact=True)(lambda batch: loss_of(model, batch))
+    with_room_for(0.25, lambda: loss_of(plain, batch).backward(), lambda: step(batch))
+    assert step.stats.recoveries
+    assert_within_rounding(gradients(model), gradients(plain), 1e-4)

@@ -24,13 +24,13 @@ from autobatch.strategies.analysis.full_size import (
     rows_vouched_for,
 )
 from autobatch.strategies.analysis.judge import Analysis, is_users_word, judge, reason_for_error
+from autobatch.strategies.analysis.layout_choice import best_of, is_hopeless, rules_out
 from autobatch.strategies.analysis.pair import Sizes
 from autobatch.strategies.analysis.runs import Run, Runner
 from autobatch.strategies.analysis.unseen_code import differs_only_together
 from autobatch.strategies.analysis.values import Evidence, Reason
 
-_MOST_LAYOUTS, _MOST_OPERATORS, _MOST_OUT_OF_MEMORY = 64, 5000, 3  # of which further layouts are tried
-_MOST_ROWS_TRIED = 4
+_MOST_LAYOUTS, _MOST_ROWS_TRIED = 64, 4
 
 
 def analyse(step: Step, batch: Batch, state: SavedState, *, first_row: int = 0) -> Analysis:
@@ -39,51 +39,16 @@ def analyse(step: Step, batch: Batch, state: SavedState, *, first_row: int = 0) 
         return _try_layout(step, batch, state, first_row)
     tried: list[Analysis] = []
     for layout in islice(layouts.candidates(batch.inputs), _MOST_LAYOUTS):
-        if any(_rules_out(each, layout, batch) for each in tried):
+        if any(rules_out(each, layout, batch) for each in tried):
             continue
         tried.append(last := _try_layout(step, batch.with_layout(layout), state, first_row))
         # The user's weights are for the rows that the batch seems to have.
-        if last.reason is None or (step.has_weight and last.has_finished):
+        if (last.reason is None and not last.saves_little) or (step.has_weight and last.has_finished):
             return last
-        if _is_hopeless(step, tried):
+        if is_hopeless(step, tried):
             break
         state.restore(all_variables=True)
-    # The likeliest layout may be right although so few rows raise an error, as pairs stacked in halves do.
-    finished = [each for each in tried if each.has_finished]
-    plausible = [*tried[:1], *finished] if step.is_atomic else tried
-    too_large = [each for each in tried if each.is_out_of_memory]
-    nothing = Analysis(None, Reason("the batch has no rows that could be split", False))
-    return next((each for each in plausible if each.chunkable()), [*finished, *too_large, *tried, nothing][0])
-
-
-def _rules_out(earlier: Analysis, layout: layouts.Layout, batch: Batch) -> bool:
-    """Whether what was seen of an earlier layout makes it pointless to try this one."""
-    if earlier.layout is None:
-        return False
-    if earlier.is_out_of_memory:  # then only what it left whole can have the rows
-        return any(map(earlier.layout.holds_rows, layout.axes))
-    if not earlier.has_finished:
-        return False
-    # A step that ran on copies of one item of a list treats its items alike.
-    if any(layout.splits_only_some(batch.inputs, path) for path in earlier.layout.axes):
-        return True
-    # Leaving an entry whole cannot keep rows apart that were seen to meet, unless it is a table to look up in.
-    return layout.axes.items() <= earlier.layout.axes.items() and not _is_about_indexing(earlier.reason)
-
-
-def _is_hopeless(step: Step, tried: list[Analysis]) -> bool:
-    """Whether no further layout is worth its time."""
-    last = tried[-1]
-    if last.is_out_of_memory:
-        # If other rows got through the model, it is this layout that has left too much whole.
-        has_better = any(each.has_finished for each in tried) or bool(tried[0].chunkable())
-        return has_better or step.has_weight or sum(each.is_out_of_memory for each in tried) == _MOST_OUT_OF_MEMORY
-    is_enough = last.changes_state or (not step.is_atomic and bool(last.chunkable()))
-    return is_enough or sum(each.operators for each in tried) > _MOST_OPERATORS
-
-
-def _is_about_indexing(reason: Reason | None) -> bool:
-    return reason is not None and reason.text.startswith(("`index", "`gather", "`embedding"))
+    return best_of(step, tried)
 
 
 def _try_layout(step: Step, batch: Batch, state: SavedState, first_row: int) -> Analysis:

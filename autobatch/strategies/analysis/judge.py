@@ -32,7 +32,7 @@ from autobatch.strategies.analysis.metrics import branch_in_used_metric
 from autobatch.strategies.analysis.other_rows import pairs_to_try
 from autobatch.strategies.analysis.outputs import OutputReader
 from autobatch.strategies.analysis.pair import Sizes
-from autobatch.strategies.analysis.records import Op
+from autobatch.strategies.analysis.records import Op, Ref
 from autobatch.strategies.analysis.runs import Run, Runner
 from autobatch.strategies.analysis.unseen_code import differs_only_together
 from autobatch.strategies.analysis.values import SHARED, Denominator, Evidence, Kind, Reading, Reason
@@ -43,6 +43,7 @@ from autobatch.strategies.unused import unused_operators
 from autobatch.strategies.unwatched import modules_without
 
 _REDUCED = (Kind.SUM, Kind.COUNT, Kind.MAX, Kind.MIN)
+_LITTLE = 0.1
 
 
 @dataclass
@@ -65,6 +66,7 @@ class Analysis:
     runs_eagerly: bool = False  # because a denominator or a branch would be hidden in compiled code
     has_finished: bool = False  # whether the step ran to its end on a few rows of this layout
     is_out_of_memory: bool = False
+    saves_little: bool = False  # because nearly all the work is on entries of the batch that stay whole
     changes_state: bool = False
     is_of_first_call: bool = False  # which does something to the whole batch that later calls will not
     ignores_padding: bool = False
@@ -128,6 +130,7 @@ def judge(
     )
     changes = _state_reasons(step, runs, state, has_later_hooks=has_later_hooks)
     doubts, analysis.operators = [*changes, *reader.reasons], len(large.trace.ops)
+    analysis.saves_little = _saves_little(small, large, sizes, batch.rows)
     if not _reaches_the_model(small, large):
         return replace(
             analysis, reason=Reason("what could be split does not reach the model", False), has_finished=False
@@ -261,16 +264,21 @@ def _may_squeeze(op: Op, rows: int) -> bool:
 
 def _reaches_the_model(small: Run, large: Run) -> bool:
     """A split of nothing but, say, an unused mask is exact, and saves nothing."""
-    work = [
-        sum(
-            math.prod(ref.shape)
-            for op in run.trace.ops
-            if any(ref.requires_grad for _, ref in op.inputs())
-            for ref in op.outputs
-        )
-        for run in (small, large)
-    ]
-    return work[1] > work[0] or not work[1]
+    few, more = (_elements_made(run, lambda ref: ref.requires_grad) for run in (small, large))
+    return more > few or not more
+
+
+def _saves_little(small: Run, large: Run, sizes: Sizes, rows: int) -> bool:
+    """As when the boxes of all images are split, and the images are not."""
+    few, more = (_elements_made(run, run.trace.is_from_batch) for run in (small, large))
+    of_each_row = (more - few) / (sizes.large - sizes.small)
+    return rows * of_each_row < _LITTLE * (more - sizes.large * of_each_row)
+
+
+def _elements_made(run: Run, counts: Callable[[Ref], bool]) -> int:
+    """By the operators that have an input which counts."""
+    ops = (op for op in run.trace.ops if any(counts(ref) for _, ref in op.inputs()))
+    return sum(math.prod(ref.shape) for op in ops for ref in op.outputs)
 
 
 def _mark_inputs(flow: Dataflow, small: Run, large: Run, batch: Batch) -> None:

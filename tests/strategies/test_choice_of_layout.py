@@ -1,4 +1,4 @@
-"""A short list of samples looks like a list of views, whose rows would be an image's channels or boxes."""
+"""Batches whose likeliest rows are the wrong ones, such as an image's channels or boxes, under real errors."""
 
 import copy
 
@@ -71,4 +71,25 @@ def test_running_out_on_a_few_rows_of_a_table_does_not_hide_the_real_rows():
     plain, step = copy.deepcopy(model), autobatch.train_step(model, exact=True)(lambda batch: loss_of(model, batch))
     with_room_for(0.25, lambda: loss_of(plain, batch).backward(), lambda: step(batch))
     assert step.stats.recoveries
+    assert_within_rounding(gradients(model), gradients(plain), 1e-4)
+
+
+@pytest.mark.parametrize("loops_over_images", [False, True])
+def test_images_are_chunked_although_their_boxes_could_be_split(loops_over_images):
+    """As in YOLO's batches, where the boxes of all images stand in one tensor."""
+    model = nn.Sequential(nn.Conv2d(3, 256, 1), nn.SiLU(), nn.AvgPool2d(8), nn.Conv2d(256, 4, 1))
+    owners = torch.tensor([0, 0, 1, 3, 3, 3, 4, 5, 6, 7, 7])
+    batch = {"images": torch.rand(8, 3, 32, 32), "owners": owners, "boxes": torch.rand(11, 4), "weights": owners + 1.0}
+
+    def loss_of(model, batch):
+        found = model(batch["images"]).mean((2, 3))
+        if loops_over_images:
+            errors = sum((row - batch["boxes"]) * (batch["owners"] == i)[:, None] for i, row in enumerate(found))
+        else:
+            errors = found[batch["owners"]] - batch["boxes"]
+        return (errors.square().sum(1) * batch["weights"]).mean()
+
+    plain, step = copy.deepcopy(model), autobatch.train_step(model, exact=True)(lambda batch: loss_of(model, batch))
+    with_room_for(0.4, lambda: loss_of(plain, batch).backward(), lambda: step(batch))
+    assert (step.strategy, step.stats.recoveries > 0) == ("chunk", True)
     assert_within_rounding(gradients(model), gradients(plain), 1e-4)

@@ -27,7 +27,7 @@ from autobatch.data.structure import (
 )
 
 _MOST_FIELDS = 16  # a longer list holds samples
-_MOST_COMBINATIONS, _MOST_RAGGED = 256, 6
+_MOST_COMBINATIONS, _MOST_RAGGED, _MOST_SAMPLED = 256, 6, 256
 # Which paths have rows, and on which axis.
 Axes = dict[Path, int]
 
@@ -62,6 +62,11 @@ class Layout:
         split = {path[len(items)] for path in self.axes if path[: len(items)] == items != path}
         return bool(split) and len(split) < len(node_at(inputs, items))
 
+    def row_numbers_left_whole(self, inputs: Any, rows: int) -> Path | None:
+        """An entry that seems to name rows by their number, as a graph's edges and YOLO's `batch_idx` do."""
+        whole = ((path, leaf) for path, leaf in leaves(inputs) if not self.holds_rows(path))
+        return next((path for path, leaf in whole if _has_row_numbers(leaf, rows)), None)
+
     def items_by_row(self, inputs: Any, rows: int) -> dict[Path, list[int]]:
         return {path: each.of(inputs, rows, len(node_at(inputs, path))) or [] for path, each in self.ragged.items()}
 
@@ -77,6 +82,15 @@ class Layout:
         if not any(each[: len(path)] == path for each in self.axes) or (entries := children(node)) is None:
             return node
         return rebuild(node, {key: self._replaced(child, replace, (*path, key)) for key, child in entries.items()})
+
+
+def _has_row_numbers(leaf: Any, rows: int) -> bool:
+    """Whether a column has only whole numbers up to `rows`, and reaches the later rows, as a mask's ones do not."""
+    if not (isinstance(leaf, Tensor) and len(_lengths(leaf)) in (1, 2) and len(leaf) > 1 and not leaf.is_complex()):
+        return False
+    last = leaf.detach()[-_MOST_SAMPLED:].cpu().double()
+    is_row_number = (last % 1 == 0) & (last >= 0) & (last <= rows)
+    return bool((is_row_number.all(0) & (last >= rows / 2).any(0)).any())
 
 
 def _take_rows(rows: slice | list[int], node: Any, axis: int, items_by_row: tuple[int, ...] | None) -> Any:

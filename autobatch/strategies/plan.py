@@ -76,7 +76,7 @@ def plans_for(
     if step.is_training and step.model.device.type != "cpu":
         savings.append([base, *savings][-1]._replace(stage="offload", offloads=True))
     plans += savings
-    if may_be_inexact and not may_accumulate and sizes:
+    if may_be_inexact and not may_accumulate and sizes and analysis.row_numbers is None:
         plans += [Plan("inexact", size) for size in sizes]
         plans += [
             each._replace(stage="inexact nested", micro_batch_size=sizes[-1], chunk_size=None) for each in savings[-1:]

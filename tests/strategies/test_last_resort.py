@@ -373,3 +373,47 @@ def test_with_the_users_split_a_sum_is_told_from_a_mean_on_any_rows(is_sum):
         step(rows)
     assert (fault.fired, step.strategy) == (1, "accumulate")
     assert_within_rounding(gradients(model), gradients(plain))
+
+
+def with_flat_boxes(model, images, boxes):
+    """As YOLO has them: the first column says whose each box is."""
+    targets = torch.stack([boxes[boxes[:, 0] == row, 1].sum() for row in range(len(images))])
+    return F.mse_loss(model(images)[:, 0], targets)
+
+
+def with_edges(model, nodes, edges):
+    senders, receivers = edges[:, (edges < len(nodes)).all(0)]
+    features = model(nodes)
+    return features.index_add(0, receivers, features[senders]).square().mean()
+
+
+def with_table(model, rows, table):
+    return (model(rows) * table.float().mean()).square().mean()
+
+
+def split_with_batch_norm(loss, entry):
+    """The step, after a batch of 16 rows of which only 8 fit."""
+    model = nn.Sequential(nn.Linear(3, 4), nn.BatchNorm1d(4))
+    step = autobatch.train_step(model)(lambda batch: loss(model, *batch))
+    with inject_oom(model, above=8) as fault:
+        step((torch.randn(16, 3), entry))
+    assert fault.fired
+    return step
+
+
+@pytest.mark.parametrize(
+    ("loss", "entry"),
+    [
+        (with_flat_boxes, torch.stack([torch.arange(23) * 16 // 23, torch.linspace(0, 1, 23)], 1)),
+        (with_edges, torch.stack([torch.arange(21) % 16, torch.arange(21) * 5 % 16])),
+    ],
+    ids=["boxes", "edges"],
+)
+def test_rows_are_not_parted_from_an_entry_that_names_them_by_number(loss, entry):
+    with pytest.raises(autobatch.NothingFitsError, match=r"(?s)batch\[1\] seems to name rows.*split="):
+        split_with_batch_norm(loss, entry)
+
+
+@pytest.mark.parametrize("table", [torch.tensor([1.0, 5.0, 2.0]), torch.ones(7, 7).tril(), torch.arange(7) * 100])
+def test_other_whole_numbers_do_not_stand_in_the_way_of_the_last_resort(table):
+    assert split_with_batch_norm(with_table, table).strategy == "inexact"

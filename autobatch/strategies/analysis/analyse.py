@@ -48,7 +48,10 @@ def analyse(step: Step, batch: Batch, state: SavedState, *, first_row: int = 0) 
         if is_hopeless(step, tried):
             break
         state.restore(all_variables=True)
-    return best_of(step, tried)
+    best = best_of(step, tried)
+    if best.reason is not None and best.layout is not None:
+        best.row_numbers = best.layout.row_numbers_left_whole(batch.inputs, batch.with_layout(best.layout).rows)
+    return best
 
 
 def _try_layout(step: Step, batch: Batch, state: SavedState, first_row: int) -> Analysis:

@@ -71,6 +71,7 @@ class Analysis:
     is_of_first_call: bool = False  # which does something to the whole batch that later calls will not
     ignores_padding: bool = False
     hidden_write: Path | None = None
+    row_numbers: Path | None = None  # an entry that stays whole, and would name the wrong rows of a micro-batch
     operators: int = 0
     # What could not be followed outside the model, although a few rows gave the same outputs together as apart.
     doubt: Reason | None = None

@@ -93,3 +93,27 @@ def test_images_are_chunked_although_their_boxes_could_be_split(loops_over_image
     with_room_for(0.4, lambda: loss_of(plain, batch).backward(), lambda: step(batch))
     assert (step.strategy, step.stats.recoveries > 0) == ("chunk", True)
     assert_within_rounding(gradients(model), gradients(plain), 1e-4)
+
+
+class Encoder(nn.Module):
+    """Time steps meet in it, though not in its small first part."""
+
+    def __init__(self):
+        super().__init__()
+        self.embed = nn.Sequential(nn.Linear(3, 4), nn.Tanh())
+        self.wide = nn.Parameter(torch.randn(4, 2048) / 8)
+
+    def forward(self, time_first):
+        return (self.embed(time_first).cumsum(0) @ self.wide).tanh().mean(0)
+
+
+def test_a_batch_that_has_time_first_is_chunked_by_its_rows():
+    def loss_of(model, batch):
+        features = model(batch)
+        return F.cross_entropy(features @ features.T / 2048, torch.arange(len(features)))
+
+    model, batch = Encoder(), torch.randn(40, 32, 3)
+    plain, step = copy.deepcopy(model), autobatch.train_step(model, exact=True)(lambda batch: loss_of(model, batch))
+    with_room_for(0.3, lambda: loss_of(plain, batch).backward(), lambda: step(batch))
+    assert (step.strategy, step.stats.recoveries > 0) == ("chunk", True)
+    assert_within_rounding(gradients(model), gradients(plain), 1e-4)

@@ -44,12 +44,15 @@ def is_hopeless(step: Step, tried: list[Analysis]) -> bool:
 
 
 def best_of(step: Step, tried: list[Analysis]) -> Analysis:
-    """The first that can be chunked. Otherwise one that is exact, or else the likeliest for an inexact split."""
+    """The likeliest that can be chunked. Otherwise one that is exact, or else the likeliest for an inexact split."""
     useful = [each for each in tried if not each.saves_little]
     finished = [each for each in useful if each.has_finished]
     # The likeliest layout may be right although so few rows raise an error, as pairs stacked in halves do.
     plausible = [*useful[:1], *finished] if step.is_atomic else useful
+    chunked = [each for each in plausible if each.chunkable()]
+    # Time steps stay apart in some of the modules that keep the real rows apart, and meet in the others.
+    chunked = [one for one in chunked if not any(one.chunkable().keys() < each.chunkable().keys() for each in chunked)]
     exact = [each for each in tried if each.reason is None]
     too_large = [each for each in tried if each.is_out_of_memory]
     nothing = Analysis(None, Reason("the batch has no rows that could be split", False))
-    return next((each for each in plausible if each.chunkable()), [*exact, *finished, *too_large, *tried, nothing][0])
+    return [*chunked, *exact, *finished, *too_large, *tried, nothing][0]

@@ -107,8 +107,7 @@ def tables_with_state_on(weights: Iterable[Any]) -> list[dict[str, Any]]:
 def own_attributes_of(module: nn.Module) -> dict[str, Any]:
     """The attributes that hold a tensor or a container, or may come to."""
     skipped = _TORCHS_OWN_ATTRIBUTES.union(getattr(module, "__constants__", ()))
-    entries = attributes_of(module).items()
-    return {name: value for name, value in entries if name not in skipped and not isinstance(value, bool | str)}
+    return {name: value for name, value in attributes_of(module).items() if name not in skipped}
 
 
 @lru_cache(maxsize=1024)

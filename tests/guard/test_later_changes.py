@@ -12,7 +12,7 @@ from torch.nn.utils import parametrizations
 import autobatch
 from autobatch.testing import inject_oom
 from tests.checks import assert_within_rounding, logged, weights
-from tests.guard.twins import batch_of, classify, mlp
+from tests.guard.twins import Twins, batch_of, classify, mlp
 
 
 class Normalized(torch.autograd.Function):
@@ -161,3 +161,28 @@ def test_a_far_module_that_the_step_does_not_use_is_not_warned_of():
         step(batch_of(24))
     assert (fault.fired, step.strategy) == (2, "accumulate")
     assert [each for each in messages if not each.startswith("Ran out of memory")] == []
+
+
+class Centred(nn.Module):
+    """Its running mean is a placeholder until the first call."""
+
+    def __init__(self, placeholder):
+        super().__init__()
+        self.mean = placeholder
+
+    def forward(self, x):
+        if not torch.is_tensor(self.mean):
+            self.mean = torch.zeros(x.shape[1])
+        return x - self.mean.lerp_(x.detach().mean(0), 0.5)
+
+
+@pytest.mark.parametrize("placeholder", [None, False, "unset"])
+def test_a_tensor_that_replaces_a_placeholder_moves_once_for_each_batch(placeholder):
+    twins = Twins(mlp(Centred(placeholder), nn.Linear(16, 16), nn.Tanh()), exact=True)
+    with inject_oom(twins.model[-1], after=2) as fault:
+        for seed in range(4):
+            twins.step(batch_of(8, seed))
+            twins.plain_step(batch_of(8, seed))
+    assert fault.fired == 1
+    torch.testing.assert_close(twins.model[1].mean, twins.plain[1].mean)
+    assert_within_rounding(weights(twins.model), weights(twins.plain))

@@ -41,6 +41,7 @@ require(torch._C, "_get_dispatch_mode _TorchDispatchModeKey.FAKE _autograd._get_
 require(torch._C, "_autograd._top_saved_tensors_default_hooks")
 require(torch._C, "DisableTorchFunctionSubclass _EnableTorchFunction _is_torch_function_enabled")
 require(torch, "autograd._get_sequence_nr autograd.forward_ad._current_level _C._are_functorch_transforms_active")
+require(torch.nn.utils, "parametrize._cache")
 require(Tensor, "_version _fix_weakref _base _indices _values _backward_hooks _post_accumulate_grad_hooks")
 require(type("Function", (torch.autograd.Function,), {}), "_backward_cls._forward_cls")
 require(UntypedStorage, "_cdata")
@@ -76,6 +77,11 @@ def is_inside_transform() -> bool:
 def current_saved_tensors_hooks() -> tuple[Callable[[Tensor], Any], Callable[[Any], Tensor]]:
     """The innermost pair that packs and unpacks what autograd saves. There must be one."""
     return torch._C._autograd._top_saved_tensors_default_hooks(True)
+
+
+def clear_parametrization_cache() -> None:
+    """Forget the weights that were worked out under `parametrize.cached()`."""
+    torch.nn.utils.parametrize._cache.clear()
 
 
 def sparse_parts(tensor: Tensor) -> tuple[Tensor, Tensor]:

@@ -21,6 +21,7 @@ from autobatch.errors import InvalidArgumentError
 from autobatch.state.saved import SavedState
 from autobatch.step.autograd import zero_backward_from
 from autobatch.step.weights import Weight, check_weight, shares_by
+from autobatch.torch_internals import clear_parametrization_cache
 
 
 @dataclass
@@ -110,6 +111,8 @@ class Step:
             self.backward(loss if share in (0, 1) else loss * share)
 
     def forward(self, batch: Batch) -> Any:
+        if self.is_training:  # an earlier attempt's or micro-batch's backward pass has freed their graphs
+            clear_parametrization_cache()
         # The function gets containers of its own, because if it pops the labels a retry must still find them.
         data = with_own_containers(batch.data)
         if batch.keyword is not None:

@@ -12,8 +12,8 @@ from torch.utils.data import DataLoader
 
 import autobatch
 from autobatch.testing import inject_oom
-from tests.checks import assert_within_rounding, gradients, logged
-from tests.guard.twins import batch_of, mlp
+from tests.checks import assert_within_rounding, gradients, logged, weights
+from tests.guard.twins import Twins, batch_of, mlp
 from tests.workloads import language_model
 
 
@@ -180,3 +180,13 @@ def test_code_that_runs_after_the_call_is_warned_of_and_not_measured(function):
     assert ["neither guards it" in each for each in messages] == [True]
     with pytest.raises(autobatch.InvalidArgumentError, match="runs nothing that could be measured"):
         autobatch.find_batch_size(mlp(), DataLoader(batch_of(8)[0]), step=function, mode="eval")
+
+
+@pytest.mark.parametrize("phase", ["forward", "backward"])
+def test_a_caller_that_caches_parametrized_weights(phase):
+    twins, batch = Twins(mlp(nn.utils.parametrizations.weight_norm(nn.Linear(16, 16)))), batch_of(16)
+    with inject_oom(twins.model[2], phase=phase, above=4) as fault, nn.utils.parametrize.cached():
+        twins.step(batch)
+    twins.plain_step(batch)
+    assert (fault.fired > 0, twins.step.strategy) == (True, "accumulate")
+    assert_within_rounding(weights(twins.model), weights(twins.plain))

@@ -47,14 +47,15 @@ class WrappedModel:
             if (device := wrapper.compute_device()) is not None:
                 return device
         elements: dict[torch.device, int] = {}
+        offloaded = dict(_devices_of_offloaded(self.module))
         for name, tensor in (*self.module.named_parameters(), *self.module.named_buffers()):
-            if tensor.is_meta:
+            if (device := offloaded.get(id(tensor), tensor.device)).type == "meta":
                 raise InvalidArgumentError(
                     f"The model's {name} is on the meta device, where it takes no memory and cannot run. "
                     "Load its weights, or call model.to_empty(device=...), first."
                 )
             numel = 0 if nn.parameter.is_lazy(tensor) else tensor.numel()
-            elements[tensor.device] = elements.get(tensor.device, 0) + numel
+            elements[device] = elements.get(device, 0) + numel
         return max(elements, key=lambda device: (device.type != "cpu", elements[device]), default=torch.device("cpu"))
 
     def initialize(self) -> None:
@@ -127,6 +128,16 @@ class WrappedModel:
             for wrapper in self.wrappers:
                 stack.enter_context(wrapper.deferred_sync())
             yield
+
+
+def _devices_of_offloaded(root: nn.Module) -> Iterator[tuple[int, torch.device]]:
+    """For the id of each tensor that Accelerate keeps on the meta device between calls: where a call loads it to."""
+    for module in root.modules():
+        hook = vars(module).get("_hf_hook")
+        for each in getattr(hook, "hooks", [hook]):
+            if getattr(each, "offload", False):
+                device = torch.empty(0, device=each.execution_device).device  # which may be a bare number or "cuda"
+                yield from ((id(tensor), device) for tensor in (*module.parameters(), *module.buffers()))
 
 
 def wrappers_of(module: nn.Module) -> list[Wrapper]:

@@ -22,7 +22,7 @@ class RandomGenerators:
         for device in devices:
             if device.type == "cuda":
                 owners.append(default_generator_of(device))
-            elif device.type != "cpu" and hasattr(torch.get_device_module(device), "get_rng_state"):
+            elif device.type not in ("cpu", "meta") and hasattr(torch.get_device_module(device), "get_rng_state"):
                 owners.append(device)
         self._savers = list(map(_saver_of, owners))
         self._torchs = [each for each in owners if isinstance(each, torch.Generator)]

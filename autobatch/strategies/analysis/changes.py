@@ -66,7 +66,7 @@ def _changes(module: nn.Module, saved: SavedAttributes, trace: Trace) -> Iterato
 
 def _is_equivalent(old: Any, new: Any) -> bool:
     if isinstance(old, Tensor) and isinstance(new, Tensor):
-        if is_fake(old) or is_fake(new):  # there are no values to compare
+        if is_fake(old) or is_fake(new) or (old.is_meta and new.is_meta):  # there are no values to compare
             return True
         is_derived = new.requires_grad and not isinstance(new, nn.Parameter)
         is_weight = is_derived or (base_of(new) is not None and not new.untyped_storage().nbytes())

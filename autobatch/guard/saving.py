@@ -11,14 +11,15 @@ from torch.nn.parameter import is_lazy
 from torch.optim import Optimizer
 
 from autobatch.data.micro_batches import Batch
-from autobatch.data.structure import tensors_in
+from autobatch.data.structure import leaves, tensors_in
 from autobatch.errors import UnsupportedError
 from autobatch.memory.storages import is_leaf
 from autobatch.recovery.oom import is_oom
 from autobatch.state.copy_on_write import CopyOnWrite
 from autobatch.state.inventory import Inventory, listed_among
 from autobatch.state.objects import SavedObjects
-from autobatch.state.reachable import objects_near
+from autobatch.state.reachable import objects_near, vars_of
+from autobatch.state.rng import is_generator
 from autobatch.state.saved import SavedState
 from autobatch.state.updates import SavedUpdates
 from autobatch.state.variables import SavedVariables
@@ -51,9 +52,11 @@ class StateSaver:
         if batch is None and self._inventory is not None:
             return self._inventory
         self._nearby = objects_near(roots := self._roots(batch), is_shallow=True)
-        listed_ids = list(map(id, listed_among(self._nearby)))
+        generators = _generators_in(batch) if batch and batch.objects else []
+        listed_ids = list(map(id, listed_among(self._nearby) + generators))
         if self._inventory is None or listed_ids != self._listed_ids or self._inventory.is_outdated():
-            self._inventory, self._listed_ids, self._is_new = Inventory(self._step.model, roots), listed_ids, True
+            self._inventory = Inventory(self._step.model, roots + generators)
+            self._listed_ids, self._is_new = listed_ids, True
             self.modules_key = list(map(id, self._inventory.modules))
         return self._inventory
 
@@ -192,6 +195,17 @@ class StateSaver:
     def _warn(self, state: SavedState, tensors: list[Tensor]) -> None:
         for tensor in tensors[:1]:
             _warn_of_missing_copy(state.inventory.name_of(tensor))
+
+
+def _generators_in(batch: Batch) -> list[object]:
+    """Such as one for each sample, by which a diffusion pipeline's images are made reproducible."""
+
+    def among(things: list[object]) -> list[object]:
+        held = (each for thing in things for each in (thing, *vars_of(thing).values()))
+        return [each for each in held if is_generator(type(each))]
+
+    # `objects` are only those of a long list's first items, which is quicker to look through at every step.
+    return among([leaf for _, leaf in batch.objects]) and among([leaf for _, leaf in leaves(batch.data)])
 
 
 def _further_arguments(batch: Batch) -> dict[int | str, object]:

@@ -240,6 +240,7 @@ class Guard:
             planner.record_success(progress, order)
             self._warnings.of_side_effects(planner.analyses.unrestored or progress.side_effect)
             self._warnings.of_uncopied(planner.analyses.uncopied)
+            self._warnings.of_missing_cache(progress, order)
             self._warnings.of_rounding(progress, order, self._saver.inventory().parameters())
             policy.stats.inexact_steps += self._warnings.of_inexactness(progress, order, contradiction)
 

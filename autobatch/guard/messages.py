@@ -68,6 +68,15 @@ class Warnings:
                 f"a sum of {terms} terms in {rounded[0].dtype}",
             )
 
+    def of_missing_cache(self, progress: Progress, order: Order) -> None:
+        """Given None for its cache, a model goes on without an error, and without the earlier tokens."""
+        is_joined = order.micro_batches > 1 and not self._step.is_training and self._step.join is None
+        if is_joined and progress.analysis and progress.analysis.output.leaves_out_a_cache():
+            self._warn_once(
+                "The batch is split, so the cache of keys and values in the step's output is None. To decode with it, "
+                "do the whole loop inside the step, as model.generate does. Otherwise pass use_cache=False."
+            )
+
     def of_inexactness(self, progress: Progress, order: Order, contradiction: str | None) -> bool:
         """Returns whether the result may differ from the whole batch's. `contradiction` is of the user's weights."""
         if not order.plan.is_exact:
@@ -91,10 +100,10 @@ class Warnings:
             )
         return bool(reason)
 
-    def _warn_once(self, text: str, detail: str) -> None:
+    def _warn_once(self, text: str, *details: str) -> None:
         if text not in self._given:
             self._given.add(text)
-            logger.warning(text, detail)
+            logger.warning(text, *details)
 
     def _of_last_resort(self, progress: Progress, rows: int) -> None:
         """For the first inexact step, the tenth, the hundredth and so on."""

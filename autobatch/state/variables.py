@@ -7,7 +7,7 @@ import types
 from collections import deque
 from collections.abc import Collection, Iterable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager
-from itertools import filterfalse, islice
+from itertools import compress, filterfalse, islice
 from typing import Any
 
 from torch import Tensor, nn
@@ -122,7 +122,7 @@ class SavedVariables:
         return all(starts_with(container, saved) for container, saved in (*self._lists, *self._tables))
 
     def restore(self, *, only_results: bool) -> None:
-        """Whole numbers and flags may count the attempts themselves, so `only_results` leaves them."""
+        """Whole numbers and flags may count the attempts, so `only_results` leaves those with no result beside them."""
         self._undo(list(self._changes()), only_results=only_results)
 
     @contextmanager
@@ -134,9 +134,11 @@ class SavedVariables:
             stack.callback(self._undo, list(self._changes()), only_results=False)
 
     def _undo(self, changes: list[tuple[Any, Any, Any, Any]], *, only_results: bool) -> None:
-        reordered = set()
-        for holder, key, old, new in changes:
-            if not self._is_result(holder, old, new):
+        reordered, are_results = set(), [self._is_result(holder, old, new) for holder, _, old, new in changes]
+        # A cache's length or its `is_initialized` must go back with its tensors.
+        described = {id(holder) for holder, *_ in compress(changes, are_results) if not callable(holder)}
+        for (holder, key, old, new), is_result in zip(changes, are_results, strict=True):
+            if not (is_result or id(holder) in described):
                 self.side_effect = self.side_effect or self._name_of(holder, key)
                 if only_results:
                     continue

@@ -38,6 +38,9 @@ class Rule:
     def all_denominators(self) -> frozenset[Denominator]:
         return self.denominators.union(*(rule.all_denominators() for rule in self.fields.values()))
 
+    def leaves_out_a_cache(self) -> bool:
+        return self.how == "none" or any(rule.leaves_out_a_cache() for rule in self.fields.values())
+
     def all_origins(self) -> frozenset[Reading]:
         return self.origins.union(*(rule.all_origins() for rule in self.fields.values()))
 

@@ -438,3 +438,23 @@ def test_objects_that_refer_to_each_other_keep_no_batch_alive():
         assert rows() is None
     finally:
         gc.enable()
+
+
+@pytest.mark.parametrize("holder", [SimpleNamespace, dict])
+def test_a_count_goes_back_with_the_running_mean_beside_it(holder):
+    model, statistics = nn.Sequential(nn.Linear(2, 1), nn.Tanh()), holder(mean=torch.zeros(2), count=0)
+
+    @autobatch.train_step(model)
+    def step(rows):
+        entries = statistics if holder is dict else vars(statistics)
+        entries["count"] += 1
+        entries["mean"] = entries["mean"].lerp(rows.mean(0), 1 / entries["count"])
+        return model(rows - entries["mean"]).mean()
+
+    batches = torch.randn(3, 8, 2)
+    with inject_oom(model, after=1) as fault:
+        for rows in batches:
+            step(rows)
+    entries = statistics if holder is dict else vars(statistics)
+    assert (fault.fired, entries["count"]) == (1, 3)
+    torch.testing.assert_close(entries["mean"], batches.mean((0, 1)))

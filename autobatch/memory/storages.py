@@ -108,6 +108,16 @@ def bytes_of(tensors: Iterable[Tensor], device: torch.device | None = None) -> i
     return sum(storage.nbytes() for storage in storages_of(tensors, device))
 
 
+def shape_of(tensor: Tensor) -> torch.Size | None:
+    """None for a nested tensor, which may refuse the question."""
+    return None if tensor.is_nested else tensor.shape
+
+
+def is_in_shared_memory(tensor: Tensor) -> bool:
+    """Another process may write to such a tensor, and must not be rewound."""
+    return any(each.device.type == "cpu" and each.is_shared() for each in storages_of([tensor]))
+
+
 def local_bytes(tensors: Iterable[Tensor], device: torch.device | None = None) -> int:
     """What copies of the tensors would take on this rank: their elements, not the storages that they view."""
     return sum(part.nbytes for tensor in tensors for part in dense_parts(tensor) if device in (None, part.device))

@@ -9,7 +9,7 @@ from typing import Any
 from torch import Tensor, nn
 from torch.nn.parameter import is_lazy
 
-from autobatch.memory.storages import dense_parts, is_leaf, is_ordinary
+from autobatch.memory.storages import dense_parts, is_leaf, is_ordinary, shape_of
 from autobatch.state.arrays import is_ndarray
 from autobatch.state.containers import (
     CONTAINERS,
@@ -183,4 +183,4 @@ def _values_by_id(containers: Iterable[Any]) -> dict[int, object]:
 
 
 def _placement(tensor: Tensor) -> list[object]:
-    return [(part.untyped_storage(), part.storage_offset(), part.shape) for part in dense_parts(tensor)]
+    return [(part.untyped_storage(), part.storage_offset(), shape_of(part)) for part in dense_parts(tensor)]

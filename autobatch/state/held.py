@@ -9,7 +9,7 @@ from typing import Any
 from torch import Tensor
 from torch.nn.parameter import is_lazy
 
-from autobatch.memory.storages import bytes_of, is_leaf, storages_of
+from autobatch.memory.storages import bytes_of, is_in_shared_memory, is_leaf, shape_of
 from autobatch.state.containers import MOST_ITEMS, container_class, length_of, values_of
 from autobatch.state.inventory import Inventory, own_attributes_of
 from autobatch.state.objects import CODE, COLLECTIONS, is_followed
@@ -64,7 +64,7 @@ class HeldTensors:
             each
             for _, _, versions in self._holders
             for each in versions.tensors
-            if (each.shape in shapes or bytes_of([each]) <= _SMALL_BYTES) and not _is_shared(each)
+            if (shape_of(each) in shapes or bytes_of([each]) <= _SMALL_BYTES) and not is_in_shared_memory(each)
         ]
 
     def written(self) -> list[Tensor]:
@@ -80,8 +80,8 @@ class HeldTensors:
             return True
         before = {id(each): each for each in versions.tensors}
         now = {id(each): each for each in _tensors_among(_held_by(thing, self._most_items))}
-        gone = {before[key].shape for key in before.keys() - now.keys()}
-        return any(now[key].shape in gone for key in now.keys() - before.keys())
+        gone = {shape_of(before[key]) for key in before.keys() - now.keys()}
+        return any(shape_of(now[key]) in gone for key in now.keys() - before.keys())
 
 
 class _Versions:
@@ -134,8 +134,3 @@ def _tensors_among(things: Iterable[Any]) -> list[Tensor]:
     """Those that are trained are left out, since the inventory has them."""
     tensors = (each for each in things if issubclass(type(each), Tensor) and not is_lazy(each))
     return [each for each in tensors if not ((each.requires_grad and is_leaf(each)) or each.is_inference())]
-
-
-def _is_shared(tensor: Tensor) -> bool:
-    """Another process may write to such a tensor, and must not be rewound."""
-    return any(each.device.type == "cpu" and each.is_shared() for each in storages_of([tensor]))

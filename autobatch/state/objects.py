@@ -16,7 +16,7 @@ from torch.amp import GradScaler
 from torch.optim import Optimizer
 from torch.optim.lr_scheduler import LRScheduler
 
-from autobatch.memory.storages import storages_of
+from autobatch.memory.storages import bytes_of, is_in_shared_memory, storages_of
 from autobatch.state.arrays import SavedArrays, has_own_memory, is_ndarray
 from autobatch.state.containers import CONTAINERS, MOST_ITEMS, affordable, container_class, length_of
 from autobatch.state.inventory import Inventory, own_attributes_of
@@ -27,7 +27,7 @@ from autobatch.state.variables import SavedVariables
 from autobatch.torch_internals import backward_hooks_of, forward_hooks_of, version_of
 
 _DEPTH, _MOST_OBJECTS = 6, 20_000
-_MOST_ARRAY_BYTES = 64 * 2**20
+_MOST_ARRAY_BYTES, _SMALL_BYTES = 64 * 2**20, 4096
 COLLECTIONS = (dict, list, tuple, set, deque)
 _FUNCTIONS = (types.FunctionType, types.MethodType, partial)
 CODE = (*_FUNCTIONS, type)
@@ -64,7 +64,7 @@ class SavedObjects:
 
     Loggers and connections can be reached too, and must not be rewound. So an object is put back only if a tensor, an
     array or a float has changed in it or below it or, if a module holds it, a counter. `tensors` lists those in the
-    modules' objects, whose contents the caller backs up.
+    modules' objects and the small attributes of other objects, whose contents the caller backs up.
 
     Args:
         near: Objects that a `SavedVariables` has. They are only followed.
@@ -98,7 +98,7 @@ class SavedObjects:
         updated = set(storages_of([*parameters_of(optimizers), *state_of(optimizers)]))
         self._arrays = SavedArrays(_arrays_among(self._nodes.values(), updated))
         tensors = (
-            node.thing for node in self._nodes.values() if isinstance(node.thing, Tensor) and not node.is_in_batch
+            node.thing for node in self._nodes.values() if isinstance(node.thing, Tensor) and node.thing is not batch
         )
         self.tensors = [each for each in tensors if not each.requires_grad and updated.isdisjoint(storages_of([each]))]
         self._versions = [(each, version_of(each)) for each in self.tensors if not each.is_inference()]
@@ -204,7 +204,14 @@ def _things_below(node: _Node, *, follows_functions: bool) -> list[Any]:
         for each in (*things, type(thing))
         if (is_followed(each) and (follows_functions or not isinstance(each, _FUNCTIONS)))
         or (takes_tensors and issubclass(type(each), Tensor))
+        or (type(each) is Tensor and _is_small_state(each, thing))
     ]
+
+
+def _is_small_state(tensor: Tensor, holder: object) -> bool:
+    """Such as a cache's position. A container's tensors are more likely data, and shared memory is others' too."""
+    is_attribute = not isinstance(holder, (nn.Module, *COLLECTIONS, *CODE))
+    return is_attribute and bytes_of([tensor]) <= _SMALL_BYTES and not is_in_shared_memory(tensor)
 
 
 def is_followed(thing: Any) -> bool:

@@ -458,3 +458,27 @@ def test_a_count_goes_back_with_the_running_mean_beside_it(holder):
     entries = statistics if holder is dict else vars(statistics)
     assert (fault.fired, entries["count"]) == (1, 3)
     torch.testing.assert_close(entries["mean"], batches.mean((0, 1)))
+
+
+@pytest.mark.filterwarnings("ignore::UserWarning")  # some of these are prototypes
+@pytest.mark.parametrize(
+    "make",
+    [
+        lambda: torch.eye(3).to_sparse(),
+        lambda: torch.eye(3).to_sparse_csr(),
+        lambda: torch.nested.nested_tensor([torch.ones(2), torch.ones(3)]),
+        lambda: torch.ones(3, device="meta"),
+    ],
+    ids=["sparse", "compressed", "nested", "meta"],
+)
+def test_an_object_may_hold_a_tensor_of_any_layout(make):
+    model, rows, holder = nn.Linear(2, 2), torch.randn(8, 2), SimpleNamespace(tensor=(tensor := make()))
+
+    def loss(rows):
+        return model(rows).mean() * holder.tensor.dim()
+
+    step = autobatch.train_step(model)(loss)
+    with inject_oom(model, above=4) as fault:
+        step(rows)
+        assert autobatch.find_batch_size(model, [rows], step=loss) <= 4
+    assert (fault.fired > 1, step.strategy, holder.tensor is tensor) == (True, "accumulate", True)

@@ -1,6 +1,7 @@
 """A loop that decodes by hand, and passes a cache of keys and values from one call of a step to the next."""
 
 import logging
+from functools import partial
 
 import pytest
 import torch
@@ -13,11 +14,12 @@ from tests.strategies.test_models import llama
 
 
 @pytest.mark.parametrize("calls_before", [0, 4])
-@pytest.mark.parametrize("window", [None, 7])
-def test_a_cache_that_is_a_further_argument_goes_back_whole(window, calls_before):
+@pytest.mark.parametrize(("is_static", "window"), [(False, None), (False, 7), (True, None)])
+def test_a_cache_that_is_a_further_argument_goes_back_whole(is_static, window, calls_before):
     model, tokens = llama(initializer_range=0.2), torch.randint(1, 64, (6, 8, 5))
     config = transformers.MistralConfig(sliding_window=window, num_hidden_layers=2)
-    cache, plain_cache = (transformers.DynamicCache(config=config) for _ in range(2))
+    make = partial(transformers.StaticCache, max_cache_len=32) if is_static else transformers.DynamicCache
+    cache, plain_cache = make(config=config), make(config=config)
 
     def predict(ids, cache):
         return model(ids, None, None, cache).logits

@@ -178,5 +178,10 @@ def moved_to(device: torch.device, batch: Any) -> Any:
     return map_leaves(move, batch)
 
 
+def name_of_input(path: Path) -> str:
+    """For a path in `(batch, args, kwargs)`."""
+    return name_of(path[1:], ("batch", "args", "kwargs")[path[0]])
+
+
 def name_of(path: Path, root: str = "batch") -> str:
     return root + "".join(f"[{key!r}]" for key in path)

@@ -7,7 +7,7 @@ import logging
 from torch import Tensor
 from torch.optim import Optimizer
 
-from autobatch.data.structure import name_of
+from autobatch.data.structure import name_of_input
 from autobatch.errors import NothingFitsError
 from autobatch.guard.progress import Order, Progress
 from autobatch.report import Report
@@ -133,9 +133,8 @@ def nothing_fits(progress: Progress, device: str, *, is_exact: bool) -> NothingF
         cause = "It is forecast to need more than memory_limit."
     if progress.analysis and (path := progress.analysis.row_numbers) is not None:
         finding = (
-            f"No exact strategy fits this batch's {batch.rows} rows. It is not split, because "
-            f"{name_of(path[1:], ('batch', 'args', 'kwargs')[path[0]])} seems to name rows by their number, and would "
-            "name the wrong ones of a micro-batch."
+            f"No exact strategy fits this batch's {batch.rows} rows. It is not split, because {name_of_input(path)} "
+            "seems to name rows by their number, and would name the wrong ones of a micro-batch."
         )
         advice = "Use a smaller batch, or say how to split it with split="
     elif is_exact and progress.reason and batch.rows > 1:

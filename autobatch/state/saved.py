@@ -248,6 +248,7 @@ class SavedState:
     def restore(self, *, with_gradients: bool = False, all_variables: bool = False) -> None:
         """Put everything back, on a model that was just reset. Can be repeated."""
         clear_gradients(self.parameters())
+        changed = self.objects.changed() if self.objects else []
         had_hooks = remove_module_hooks_since(self._next_hook_id, self.inventory.modules)
         retire_tensor_hooks_since(self._next_hook_id, filter(is_leaf, self._parameters))
         for attributes in (*self._adopted.values(), self._attributes):  # the older record has the last word
@@ -257,7 +258,8 @@ class SavedState:
             wrapper.helpers_restored()
         for objects in filter(None, (*self._optimizer_objects, self._held, self.objects)):
             objects.restore()
-        self.variables.restore(only_results=not (all_variables or had_hooks))  # a flag may say that they are there
+        only_results = not (all_variables or had_hooks)  # a flag may say that the hooks are there
+        self.variables.restore(only_results=only_results, changed=changed)
         self.copy_on_write.backup.restore()
         self._backup.restore()
         if self.updates is not None:

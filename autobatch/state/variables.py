@@ -121,9 +121,12 @@ class SavedVariables:
         """Whether the containers that have a copy are as they were, but for further items at their end."""
         return all(starts_with(container, saved) for container, saved in (*self._lists, *self._tables))
 
-    def restore(self, *, only_results: bool) -> None:
-        """Whole numbers and flags may count the attempts, so `only_results` leaves those with no result beside them."""
-        self._undo(list(self._changes()), only_results=only_results)
+    def restore(self, *, only_results: bool, changed: Iterable[object] = ()) -> None:
+        """Whole numbers and flags may count the attempts, so `only_results` leaves those with no result beside them.
+
+        `changed` are further objects, arrays and tensors whose results have changed.
+        """
+        self._undo(list(self._changes()), only_results=only_results, changed=changed)
 
     @contextmanager
     def undone_at_close_of(self, stack: ExitStack) -> Iterator[None]:
@@ -133,10 +136,12 @@ class SavedVariables:
         finally:
             stack.callback(self._undo, list(self._changes()), only_results=False)
 
-    def _undo(self, changes: list[tuple[Any, Any, Any, Any]], *, only_results: bool) -> None:
+    def _undo(
+        self, changes: list[tuple[Any, Any, Any, Any]], *, only_results: bool, changed: Iterable[object] = ()
+    ) -> None:
         reordered, are_results = set(), [self._is_result(holder, old, new) for holder, _, old, new in changes]
         # A cache's length or its `is_initialized` must go back with its tensors.
-        described = {id(holder) for holder, *_ in compress(changes, are_results) if not callable(holder)}
+        described = self._holding([*changed, *(holder for holder, *_ in compress(changes, are_results))])
         for (holder, key, old, new), is_result in zip(changes, are_results, strict=True):
             if not (is_result or id(holder) in described):
                 self.side_effect = self.side_effect or self._name_of(holder, key)
@@ -156,6 +161,14 @@ class SavedVariables:
             if id(table) in reordered:
                 now = copy_of(table)
                 refill(table, {key: now[key] for key in saved | now if key in now})
+
+    def _holding(self, things: list[object]) -> set[int]:
+        """The ids of these, and of the tables that hold one. A function's variables need not belong together."""
+        ids = {id(each) for each in things if not isinstance(each, types.FunctionType | type)}
+        tables = self._tables if ids else ()
+        return ids | {
+            id(table) for table, saved in tables if any({id(x), id(vars_of(x))} & ids for x in saved.values())
+        }
 
     def _changes(self) -> Iterator[tuple[Any, Any, Any, Any]]:
         """The holder, key, old value and new value. For a list, the new value is the items that came or moved."""

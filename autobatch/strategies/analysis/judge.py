@@ -13,7 +13,7 @@ from torch.nn.utils.rnn import PackedSequence
 
 from autobatch.data import layouts
 from autobatch.data.micro_batches import Batch
-from autobatch.data.structure import Path, is_array, leaves
+from autobatch.data.structure import Path, is_array, leaves, name_of_input
 from autobatch.state.saved import SavedState
 from autobatch.step.base import Step
 from autobatch.strategies.analysis import operators
@@ -324,7 +324,7 @@ def _state_reasons(step: Step, runs: list[Run], state: SavedState, *, has_later_
     names = [
         name for run in runs for found in run.changes.values() for name, rows in found if rows or run is not runs[0]
     ]
-    names += state.changed_results()
+    names += state.changed_results() + [name_of_input(run.assigned) for run in runs if run.assigned]
     reasons = [Reason(f"it changes {name}, which must happen once for each batch") for name in names]
     for run in runs:
         if (site := run.trace.gradient_use) is not None and step.is_atomic:

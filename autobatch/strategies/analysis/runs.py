@@ -20,6 +20,7 @@ from autobatch.data.structure import (
     leaves,
     map_leaves,
     map_with_paths,
+    node_at,
     once_for_each_array,
     tensor_like,
     tensors_in,
@@ -61,6 +62,7 @@ class Run:
     has_custom_backward: bool = False
     changed_in_backward: list[str] = field(default_factory=list)  # names of state
     hidden_write: Path | None = None  # an entry of the batch that it changed through `.data` or NumPy
+    assigned: Path | None = None  # an entry that it set in a further argument, of which micro-batches get copies
     positions_outside_torch: bytes | None = None  # of Python's and NumPy's generators, if they have moved
     gradients: Tensor | None = None  # a row of a few elements for each parameter, and a last one for the inputs
     earlier_gradients: Tensor | None = None  # the same, before a second pass
@@ -153,9 +155,12 @@ class Runner:
         modules = [each for each in self._state.inventory.own_modules if not isinstance(each, torch.jit.ScriptModule)]
         is_traced_only = backward_scale is None
         inlined = reentrant_checkpoints_inlined(trace.note_reentrant_checkpoint) if is_traced_only else nullcontext()
+        entries = _entries_of_split_arguments(batch, trace)
         with on_backward(_stop), inlined, trace.recording(modules), watch():
             output = self._step.forward(batch)
             loss = self._step.loss_of(output)
+        now = _entries_of_split_arguments(batch, trace).items()
+        run.assigned = next((path for path, entry in now if not _is_same_entry(entries.get(path), entry)), None)
         for op in trace.ops:
             op.is_returned = type(op.result) is list and _holds(output, op.result)
         run.described_output = map_leaves(lambda leaf: _described(leaf, trace), output)
@@ -235,6 +240,16 @@ def _noting_hidden_writes(run: Run, batch: Batch, own: Batch) -> Iterator[None]:
             )
         ):
             run.hidden_write = path
+
+
+def _entries_of_split_arguments(batch: Batch, trace: Trace) -> dict[Path, Any]:
+    split = {path[:2] for path in (batch.layout.axes if batch.layout else ()) if path[0]}
+    return {(*root, *path): x for root in split for path, x in trace.refs_in(node_at(batch.inputs, root)).items()}
+
+
+def _is_same_entry(old: Any, new: Any) -> bool:
+    """A tensor that is only moved or cast keeps its ref's id."""
+    return old.id == new.id if isinstance(old, Ref) and isinstance(new, Ref) else old is new
 
 
 def _holds(node: Any, wanted: object) -> bool:

@@ -27,7 +27,7 @@ from autobatch.data.structure import (
 )
 
 _MOST_FIELDS = 16  # a longer list holds samples
-_MOST_COMBINATIONS, _MOST_RAGGED, _MOST_SAMPLED = 256, 6, 256
+_MOST_COMBINATIONS, _MOST_RAGGED, _MOST_SAMPLED = 256, 6, 64
 # Which paths have rows, and on which axis.
 Axes = dict[Path, int]
 
@@ -88,7 +88,7 @@ def _has_row_numbers(leaf: Any, rows: int) -> bool:
     """Whether a column has only whole numbers up to `rows`, and reaches the later rows, as a mask's ones do not."""
     if not (isinstance(leaf, Tensor) and len(_lengths(leaf)) in (1, 2) and len(leaf) > 1 and not leaf.is_complex()):
         return False
-    last = leaf.detach()[-_MOST_SAMPLED:].cpu().double()
+    last = leaf.detach()[(slice(-_MOST_SAMPLED, None),) * leaf.ndim].cpu().double()
     is_row_number = (last % 1 == 0) & (last >= 0) & (last <= rows)
     return bool((is_row_number.all(0) & (last >= rows / 2).any(0)).any())
 

@@ -42,6 +42,10 @@ def only_cast(model, rows, state):
     return model.head(model.rnn(rows, state["first"])[0]).square().mean()
 
 
+def only_in_place(model, rows, state):
+    return model.head(model.rnn(rows, state["first"].clamp_(max=0.5))[0]).square().mean()
+
+
 CASES = {
     "a list": (hidden_in_a_container, lambda: [None], "chunk"),
     "a dictionary": (hidden_in_a_container, lambda: {0: torch.zeros(1, 8, 5)}, "chunk"),
@@ -51,6 +55,7 @@ CASES = {
         lambda: SimpleNamespace(mean=np.zeros(3, "f"), count=0),
         "chunk",
     ),
+    "only in place": (only_in_place, lambda: {"first": torch.ones(1, 8, 5)}, "accumulate"),
     "only a cast": (only_cast, lambda: {"first": torch.ones(1, 8, 5).half()}, "accumulate"),
 }
 
@@ -65,8 +70,10 @@ def test_it_moves_once_for_each_batch(name, calls_before):
     losses = [step(rows, state) for rows in batches[:calls_before]]
     with inject_oom(model.head[1], above=4) as fault:
         losses += [step(rows, state) for rows in batches[calls_before:]]
-    expected = [loss(plain, rows, plain_state) for rows in batches]
-    sum(expected).backward()
+    expected = []
+    for rows in batches:
+        expected.append(loss(plain, rows, plain_state))
+        expected[-1].backward()
     assert fault.fired
     torch.testing.assert_close(losses, expected)
     assert_within_rounding(gradients(model), gradients(plain))

@@ -155,12 +155,12 @@ class Runner:
         modules = [each for each in self._state.inventory.own_modules if not isinstance(each, torch.jit.ScriptModule)]
         is_traced_only = backward_scale is None
         inlined = reentrant_checkpoints_inlined(trace.note_reentrant_checkpoint) if is_traced_only else nullcontext()
-        entries = _entries_of_split_arguments(batch, trace)
+        entries = _entries_of_split_arguments(batch)
         with on_backward(_stop), inlined, trace.recording(modules), watch():
             output = self._step.forward(batch)
             loss = self._step.loss_of(output)
-        now = _entries_of_split_arguments(batch, trace).items()
-        run.assigned = next((path for path, entry in now if not _is_same_entry(entries.get(path), entry)), None)
+        now = _entries_of_split_arguments(batch).items()
+        run.assigned = next((path for path, new in now if not _is_same_entry(entries.get(path), new, trace)), None)
         for op in trace.ops:
             op.is_returned = type(op.result) is list and _holds(output, op.result)
         run.described_output = map_leaves(lambda leaf: _described(leaf, trace), output)
@@ -242,14 +242,15 @@ def _noting_hidden_writes(run: Run, batch: Batch, own: Batch) -> Iterator[None]:
             run.hidden_write = path
 
 
-def _entries_of_split_arguments(batch: Batch, trace: Trace) -> dict[Path, Any]:
+def _entries_of_split_arguments(batch: Batch) -> dict[Path, Any]:
     split = {path[:2] for path in (batch.layout.axes if batch.layout else ()) if path[0]}
-    return {(*root, *path): x for root in split for path, x in trace.refs_in(node_at(batch.inputs, root)).items()}
+    return {path: leaf for root in split for path, leaf in leaves(node_at(batch.inputs, root), root)}
 
 
-def _is_same_entry(old: Any, new: Any) -> bool:
+def _is_same_entry(old: Any, new: Any, trace: Trace) -> bool:
     """A tensor that is only moved or cast keeps its ref's id."""
-    return old.id == new.id if isinstance(old, Ref) and isinstance(new, Ref) else old is new
+    are_tensors = isinstance(old, Tensor) and isinstance(new, Tensor)
+    return old is new or (are_tensors and trace.ref_of(old).id == trace.ref_of(new).id)
 
 
 def _holds(node: Any, wanted: object) -> bool:

@@ -6,6 +6,7 @@ from types import SimpleNamespace
 import numpy as np
 import pytest
 import torch
+from tensordict import TensorDict
 from torch import nn
 
 import autobatch
@@ -23,6 +24,20 @@ def hidden_in_a_container(model, rows, state):
     outputs, hidden = model.rnn(rows, state[0])
     state[0] = hidden.detach()
     return model.head(outputs).square().mean()
+
+
+def hidden_by_name(model, rows, state):
+    outputs, hidden = model.rnn(rows, state["hidden"][None])
+    state["hidden"] = hidden[0].detach()
+    return model.head(outputs).square().mean()
+
+
+def takes_one_out(model, rows, state):
+    return model.head(model.rnn(rows, state.pop())[0]).square().mean()
+
+
+def tensor_dict():
+    return TensorDict(hidden=torch.zeros(8, 5), batch_size=[8])
 
 
 def count_beside_a_list(model, rows, state):
@@ -49,6 +64,8 @@ def only_in_place(model, rows, state):
 CASES = {
     "a list": (hidden_in_a_container, lambda: [None], "chunk"),
     "a dictionary": (hidden_in_a_container, lambda: {0: torch.zeros(1, 8, 5)}, "chunk"),
+    "a TensorDict": (hidden_by_name, tensor_dict, "chunk"),
+    "a list that shrinks": (takes_one_out, lambda: [torch.full((1, 8, 5), each / 6) for each in range(6)], "chunk"),
     "a count beside a list": (count_beside_a_list, lambda: SimpleNamespace(means=[], count=0), "chunk"),
     "a count beside an array": (
         count_beside_an_array,

@@ -20,7 +20,6 @@ from autobatch.data.structure import (
     leaves,
     map_leaves,
     map_with_paths,
-    node_at,
     once_for_each_array,
     tensor_like,
     tensors_in,
@@ -35,6 +34,7 @@ from autobatch.state.requires_grad import SavedRequiresGrad
 from autobatch.state.saved import SavedState
 from autobatch.step.autograd import on_backward
 from autobatch.step.base import Step, TrialRun, current_trial
+from autobatch.strategies.analysis.arguments import SplitArguments
 from autobatch.strategies.analysis.backward import has_custom_function, reentrant_checkpoints_inlined
 from autobatch.strategies.analysis.changes import Changes, WatchedAttributes, watched_backward
 from autobatch.strategies.analysis.records import Ref
@@ -62,7 +62,7 @@ class Run:
     has_custom_backward: bool = False
     changed_in_backward: list[str] = field(default_factory=list)  # names of state
     hidden_write: Path | None = None  # an entry of the batch that it changed through `.data` or NumPy
-    assigned: Path | None = None  # an entry that it set in a further argument, of which micro-batches get copies
+    assigned: Path | None = None  # an entry of a split further argument that it set or removed
     positions_outside_torch: bytes | None = None  # of Python's and NumPy's generators, if they have moved
     gradients: Tensor | None = None  # a row of a few elements for each parameter, and a last one for the inputs
     earlier_gradients: Tensor | None = None  # the same, before a second pass
@@ -155,12 +155,11 @@ class Runner:
         modules = [each for each in self._state.inventory.own_modules if not isinstance(each, torch.jit.ScriptModule)]
         is_traced_only = backward_scale is None
         inlined = reentrant_checkpoints_inlined(trace.note_reentrant_checkpoint) if is_traced_only else nullcontext()
-        entries = _entries_of_split_arguments(batch)
+        arguments = SplitArguments(batch)
         with on_backward(_stop), inlined, trace.recording(modules), watch():
             output = self._step.forward(batch)
             loss = self._step.loss_of(output)
-        now = _entries_of_split_arguments(batch).items()
-        run.assigned = next((path for path, new in now if not _is_same_entry(entries.get(path), new, trace)), None)
+        run.assigned = arguments.changed_entry(trace)
         for op in trace.ops:
             op.is_returned = type(op.result) is list and _holds(output, op.result)
         run.described_output = map_leaves(lambda leaf: _described(leaf, trace), output)
@@ -240,17 +239,6 @@ def _noting_hidden_writes(run: Run, batch: Batch, own: Batch) -> Iterator[None]:
             )
         ):
             run.hidden_write = path
-
-
-def _entries_of_split_arguments(batch: Batch) -> dict[Path, Any]:
-    split = {path[:2] for path in (batch.layout.axes if batch.layout else ()) if path[0]}
-    return {path: leaf for root in split for path, leaf in leaves(node_at(batch.inputs, root), root)}
-
-
-def _is_same_entry(old: Any, new: Any, trace: Trace) -> bool:
-    """A tensor that is only moved or cast keeps its ref's id."""
-    are_tensors = isinstance(old, Tensor) and isinstance(new, Tensor)
-    return old is new or (are_tensors and trace.ref_of(old).id == trace.ref_of(new).id)
 
 
 def _holds(node: Any, wanted: object) -> bool:

@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections import defaultdict
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
-from functools import partial
+from functools import cached_property, partial
 from itertools import accumulate, islice, product
 from typing import Any
 
@@ -55,7 +55,7 @@ class Layout:
 
     def holds_rows(self, path: Path) -> bool:
         """Whether this entry is split, or lies inside one that is."""
-        return any(path[: len(each)] == each for each in self.axes)
+        return any(path[:depth] in self.axes for depth in range(len(path) + 1))
 
     def splits_only_some(self, inputs: Any, items: Path) -> bool:
         """Whether the entry at `items` is a list, of which some items are split and others left whole."""
@@ -64,8 +64,17 @@ class Layout:
 
     def row_numbers_left_whole(self, inputs: Any, rows: int) -> Path | None:
         """An entry that seems to name rows by their number, as a graph's edges and YOLO's `batch_idx` do."""
-        whole = ((path, leaf) for path, leaf in leaves(inputs) if not self.holds_rows(path))
+        whole = (each for path, entry in self._left_whole(inputs) for each in leaves(entry, path))
         return next((path for path, leaf in whole if _has_row_numbers(leaf, rows)), None)
+
+    def structures_left_whole(self, inputs: Any) -> dict[Path, object]:
+        return {path: structure_of(entry) for path, entry in self._left_whole(inputs)}
+
+    def axes_left_whole(self, inputs: Any, rows: int) -> set[tuple[Path, int]]:
+        """Those that are as long as there are rows."""
+        entries = list(self._left_whole(inputs))
+        inside = [each for path, entry in entries for each in leaves(entry, path, skips_samples=True)]
+        return {(path, axis) for path, node in entries + inside for axis, n in enumerate(_lengths(node)) if n == rows}
 
     def items_by_row(self, inputs: Any, rows: int) -> dict[Path, list[int]]:
         return {path: each.of(inputs, rows, len(node_at(inputs, path))) or [] for path, each in self.ragged.items()}
@@ -79,9 +88,21 @@ class Layout:
     def _replaced(self, node: Any, replace: Callable[[Any, Path], Any], path: Path) -> Any:
         if path in self.axes:
             return replace(node, path)
-        if not any(each[: len(path)] == path for each in self.axes) or (entries := children(node)) is None:
+        if path not in self._containers or (entries := children(node)) is None:
             return node
         return rebuild(node, {key: self._replaced(child, replace, (*path, key)) for key, child in entries.items()})
+
+    def _left_whole(self, node: Any, path: Path = ()) -> Iterator[tuple[Path, Any]]:
+        if path in self._containers:
+            for key, child in (children(node) or {}).items():
+                yield from self._left_whole(child, (*path, key))
+        elif path not in self.axes:
+            yield path, node
+
+    @cached_property
+    def _containers(self) -> set[Path]:
+        """Those that lead to a split entry."""
+        return {path[:depth] for path in self.axes for depth in range(len(path))}
 
 
 def _has_row_numbers(leaf: Any, rows: int) -> bool:

@@ -1,0 +1,120 @@
+"""Later batches that have the analysed one's types, but hold rows in other places."""
+
+import copy
+from unittest import mock
+
+import pytest
+import torch
+from torch import nn
+
+import autobatch
+from autobatch.guard import analyses
+from tests.checks import assert_within_rounding, gradients
+from tests.rigs import referee
+
+ROWS = 12
+
+
+def views(count, rows=ROWS):
+    return [torch.randn(rows, 8) for _ in range(count)]
+
+
+def sum_over_views(model, batch):
+    return sum(model(view).square().sum() for view in batch)
+
+
+def stacked_views(model, batch):
+    return model(torch.cat(batch)).square().sum()
+
+
+def sum_over_named_views(model, batch):
+    return sum_over_views(model, [view for group in batch for view in group.values()])
+
+
+def sum_over_given_views(model, batch):
+    return sum_over_views(model, [view for view in batch if view is not None])
+
+
+def scaled(model, batch):
+    return (model(batch["x"]) * batch["scale"]).square().sum()
+
+
+def named(*groups):
+    return [dict(zip(names, views(len(names)), strict=True)) for names in groups]
+
+
+CASES = {
+    "one more view": (sum_over_views, lambda: [views(3), views(4), views(2)]),
+    "one more view to stack": (stacked_views, lambda: [views(3), views(4), views(2)]),
+    "one more view in a nested list": (
+        lambda model, batch: sum_over_views(model, batch[0] + batch[1]),
+        lambda: [[views(1), views(2)], [views(1), views(3)]],
+    ),
+    "one more key in the second view": (sum_over_named_views, lambda: [named("a", "ab"), named("a", "abc")]),
+    "a view where there was none": (sum_over_given_views, lambda: [[*views(3), None], views(4)]),
+    "rows where one was broadcast": (
+        scaled,
+        lambda: [{"x": torch.randn(ROWS, 8), "scale": torch.randn(rows, 4)} for rows in (1, ROWS, 1)],
+    ),
+}
+
+
+def small_model(width=8):
+    return nn.Sequential(nn.Linear(8, width), nn.GELU(), nn.Linear(width, 4))
+
+
+def with_plain_twin(model, loss_of, **options):
+    plain = copy.deepcopy(model)
+    return plain, autobatch.train_step(model, exact=True, **options)(lambda batch: loss_of(model, batch))
+
+
+@pytest.mark.parametrize("size", [1, 4])
+@pytest.mark.parametrize("name", CASES)
+def test_rows_in_a_new_place_are_split_too(name, size):
+    (loss_of, batches), model = CASES[name], small_model()
+    plain, step = with_plain_twin(model, loss_of, micro_batch_size=size)
+    for count, batch in enumerate(batches(), 1):
+        loss_of(plain, batch).backward()
+        step(batch)
+        assert_within_rounding(gradients(model), gradients(plain))
+        assert (step.strategy, step.stats.split_steps) == ("accumulate", count)
+
+
+def test_a_new_view_with_fewer_rows_is_not_counted_in_each_micro_batch():
+    model = small_model()
+    plain, step = with_plain_twin(model, sum_over_views, micro_batch_size=4)
+    for batch in (views(3), views(3) + views(1, rows=5)):
+        sum_over_views(plain, batch).backward()
+        step(batch)
+        assert_within_rounding(gradients(model), gradients(plain))
+    assert step.stats.split_steps
+
+
+def test_a_table_that_has_as_many_entries_as_rows_by_chance_costs_one_analysis():
+    def loss_of(model, batch):
+        return (model(batch["x"]) @ batch["one"].T @ batch["other"]).square().mean()
+
+    model = small_model()
+    plain, step = with_plain_twin(model, loss_of, micro_batch_size=4)
+    lengths = [(7, 4), (ROWS, 4), (7, ROWS)]
+    with mock.patch.object(analyses, "analyse", wraps=analyses.analyse) as analyse:
+        for entries, width in lengths * 3:
+            batch = {"x": torch.randn(ROWS, 8), "one": torch.randn(entries, 4), "other": torch.randn(entries, width)}
+            loss_of(plain, batch).backward()
+            step(batch)
+    assert (step.strategy, analyse.call_count) == ("accumulate", len(lengths))
+    assert_within_rounding(gradients(model), gradients(plain))
+
+
+@pytest.mark.referee
+def test_a_growing_number_of_views_under_real_errors():
+    model = small_model(width=4096)
+    plain, step = with_plain_twin(model, sum_over_views)
+    refused = referee.refused()
+    for count in (3, 4, 8, 2):
+        batch, held = views(count, rows=64), referee.live()
+        wanted = referee.peak_of(lambda batch=batch: sum_over_views(plain, batch).backward()) - held
+        with referee.capacity(referee.live() + wanted // 2):
+            step(batch)
+        assert_within_rounding(gradients(model), gradients(plain))
+    assert (step.strategy, step.stats.split_steps, referee.refused() > refused) == ("accumulate", 4, True)

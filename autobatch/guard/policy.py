@@ -78,6 +78,9 @@ class MicroBatchPolicy:
             )
             if index is not None:
                 return options[index]
+            # Until a later stage has been needed, the limit may be only the user's size to start from.
+            if stage == "chunk" and self.limits.keys() <= set(STAGES[:2]):
+                return options[-1]
         return plans[-1] if plans else None
 
     def may_try_again(self, plan: Plan) -> bool:

@@ -343,6 +343,17 @@ def test_the_error_asks_for_split_when_every_split_breaks_the_step():
     assert fault.fired
 
 
+def test_a_size_to_start_from_does_not_make_longer_rows_inexact():
+    model = nn.Sequential(nn.Linear(4, 4), nn.Tanh())
+    plain = copy.deepcopy(model)
+    step = autobatch.train_step(model, micro_batch_size=2)(lambda batch: model(batch).mean(1).std())
+    for length in (2, 7, 20):
+        plain(batch := torch.randn(16, length, 4)).mean(1).std().backward()
+        step(batch)
+        assert (step.strategy, step.stats.inexact_steps) == ("chunk", 0)
+    assert_within_rounding(gradients(model), gradients(plain))
+
+
 def test_a_size_to_start_from_does_not_make_a_batch_that_fits_inexact():
     model, batch = nn.BatchNorm1d(4), torch.randn(16, 4)
     (plain := copy.deepcopy(model))(batch).pow(3).mean().backward()

@@ -51,7 +51,7 @@ def chunked(
             return forward(*args, **kwargs)
         given = dict(leaves((args, kwargs)))
         chunking = modules[module].get(signature_of(given))
-        if chunking is None or any(given[path].shape[axis] % batch.rows for path, axis in chunking.inputs.items()):
+        if chunking is None or not chunking.suits(given, batch.rows):
             return forward(*args, **kwargs)
         sizes, outputs = batch.sizes(chunk_size), []
         # Split once, since each slice would give its input a gradient of the whole batch's size.

@@ -9,6 +9,7 @@ from torch import nn
 
 import autobatch
 from autobatch.guard import analyses
+from autobatch.testing import inject_oom
 from tests.checks import assert_within_rounding, gradients
 from tests.rigs import referee
 
@@ -118,3 +119,40 @@ def test_a_growing_number_of_views_under_real_errors():
             step(batch)
         assert_within_rounding(gradients(model), gradients(plain))
     assert (step.strategy, step.stats.split_steps, referee.refused() > refused) == ("accumulate", 4, True)
+
+
+class Scaled(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.layers = small_model()
+
+    def forward(self, x, scale):
+        return self.layers(x) * scale
+
+
+def one_scale_if_all_agree(model, batch):
+    x, scale, _ = batch
+    return model(x, scale[:1] if (scale == scale[0]).all() else scale).std(0).sum()
+
+
+def distinct_scales(model, batch):
+    return model(batch[0], batch[1].unique(dim=0)).std(0).sum()
+
+
+def one_scale_at_first(model, batch):
+    x, scale, is_first = batch
+    return model(x, scale[:1] if is_first else scale).std(0).sum()
+
+
+@pytest.mark.parametrize("size", [1, 4])
+@pytest.mark.parametrize("loss_of", [one_scale_if_all_agree, distinct_scales, one_scale_at_first])
+def test_a_module_is_not_chunked_with_rows_in_an_input_that_was_broadcast(loss_of, size):
+    model = Scaled()
+    plain, step = with_plain_twin(model, loss_of, micro_batch_size=size)
+    for is_first in (True, False):
+        batch = torch.randn(ROWS, 8), torch.randn(ROWS, 4), is_first
+        loss_of(plain, batch).backward()
+        with inject_oom(model.layers[0], above=size) as fault:
+            step(batch)
+        assert (step.strategy, fault.fired) == ("chunk", 0)
+        assert_within_rounding(gradients(model), gradients(plain))

@@ -5,7 +5,7 @@ from __future__ import annotations
 import math
 from collections import defaultdict
 from collections.abc import Collection, Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 from torch import Tensor, nn
@@ -36,6 +36,13 @@ class Chunking:
     inputs: dict[Path, int]
     outputs: dict[Path, int]
     expected: Expected
+    broadcast: frozenset[tuple[Path, int]] = field(compare=False)  # the shared inputs' axes of length 1
+
+    def suits(self, given: dict[Path, Any], rows: int) -> bool:
+        """Whether a call has its rows where the analysed one had, and none in an input that was broadcast."""
+        lengths = (given[path].shape[axis] for path, axis in self.broadcast)
+        has_rows = all(given[path].shape[axis] % rows == 0 for path, axis in self.inputs.items())
+        return has_rows and all(length % rows for length in lengths)
 
 
 def signature_of(inputs: dict[Path, Any]) -> Signature:
@@ -63,9 +70,16 @@ def find_chunkable(
         for pair in zip(smalls, larges, strict=True):
             chunking = _chunking(*pair, Dataflow(small, large, sizes), last_use, first_time_only)
             ways[signature_of(pair[1].inputs)].append(chunking)
-        if agreed := {key: one for key, (one, *others) in ways.items() if one and all(each == one for each in others)}:
+        if agreed := {key: chunking for key, calls in ways.items() if (chunking := _for_all(calls))}:
             found[module] = agreed
     return found
+
+
+def _for_all(calls: list[Chunking | None]) -> Chunking | None:
+    """None unless all these calls can be chunked in one way."""
+    if calls[0] is None or any(each != calls[0] for each in calls):
+        return None
+    return replace(calls[0], broadcast=frozenset(axis for each in calls if each for axis in each.broadcast))
 
 
 def find_mixing(small: Trace, large: Trace, sizes: Sizes, dependence: Dependence) -> dict[CallKey, Reason]:
@@ -162,7 +176,10 @@ def _chunking(
     own = (op for op in ops if op.name not in operators.CUDNN_SEEDING)
     places, axes = places_of(ops, caller=large.caller), axes_of(own, large.caller)
     unused = unused_operators(ops, flow.values, (large.outputs[path] for path in returned.values()))
-    return Chunking(inputs, outputs, Expected(places, first_time_only, flow.varying(), axes, unused=unused))
+    expected = Expected(places, first_time_only, flow.varying(), axes, unused=unused)
+    shared = {path: leaf.shape for path, leaf in large.inputs.items() if isinstance(leaf, Ref) and path not in inputs}
+    broadcast = frozenset((path, axis) for path, shape in shared.items() for axis, n in enumerate(shape) if n == 1)
+    return Chunking(inputs, outputs, expected, broadcast)
 
 
 def _may_be_counted(small: Op, large: Op, flow: Dataflow) -> bool:

@@ -144,6 +144,9 @@ def _scores(node: Any) -> tuple[dict[int, float], int]:
     if entries is None:
         for axis, length in enumerate(_lengths(node)[:3]):
             scores[length] += 1 / 4**axis
+        # The default collate function turns each sample's list of tokens into one tensor for each position.
+        if (rows := _rows_of_items(node)) and node[0].ndim == 1:
+            scores[rows] += 0.75
         return scores, int(bool(scores))
     count = 0
     for of_child, in_child in map(_scores, entries.values()):
@@ -209,7 +212,8 @@ def _options(node: Any, rows: int, path: Path) -> list[Axes]:
     whole: list[Axes] = [{path: axis} for axis, length in enumerate(_lengths(node)) if length == rows]
     entries = None if is_sequence(node) and len(node) > _MOST_FIELDS else children(node)
     if not entries:
-        return [*whole, {}]
+        each_item: list[Axes] = [{(*path, i): 0 for i in range(len(node))}] if _rows_of_items(node) == rows else []
+        return [*whole, *each_item, {}]
     fields = _combined([_options(child, rows, (*path, key)) for key, child in entries.items()])
     # A pair of a default collate function has two rows too, when the batch has.
     return fields[:1] + whole + fields[1:] if len(fields[0]) == len(entries) == 2 else whole + fields
@@ -231,6 +235,14 @@ def _lengths(node: Any) -> tuple[int, ...]:
     if is_sequence(node):
         return (len(node),) if _is_uniform(node) else ()
     return () if (rows := containers.rows_in(node)) is None else (rows,)
+
+
+def _rows_of_items(node: Any) -> int | None:
+    """The length of a list's tensors, if they all have the same."""
+    if not (is_sequence(node) and all(isinstance(each, Tensor) and _lengths(each) for each in node)):
+        return None
+    lengths = set(map(len, node))
+    return lengths.pop() if len(lengths) == 1 else None
 
 
 def _is_uniform(items: Any) -> bool:

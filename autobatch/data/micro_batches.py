@@ -129,8 +129,8 @@ class Batch:
 
     def row_of_item(self, path: Path) -> int | None:
         """For something inside a list with an item for each row: that item's row."""
-        lists = (each for each in (self.layout.axes if self.layout else ()) if path[: len(each)] == each != path)
-        return next((path[len(each)] for each in lists if is_sequence(node_at(self.inputs, each))), None)
+        depths = (depth for depth in range(len(path)) if self.layout and path[:depth] in self.layout.axes)
+        return next((path[depth] for depth in depths if is_sequence(node_at(self.inputs, path[:depth]))), None)
 
     def take(self, rows: slice | list[int]) -> Batch:
         data, args, kwargs = self.layout.take(self.inputs, rows, self.rows) if self.layout else self.inputs

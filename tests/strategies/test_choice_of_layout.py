@@ -1,11 +1,13 @@
 """Batches whose likeliest rows are the wrong ones, such as an image's channels or boxes, under real errors."""
 
 import copy
+from functools import partial
 
 import pytest
 import torch
 from torch import nn
 from torch.nn import functional as F
+from torch.utils.data import default_collate
 
 import autobatch
 from tests.checks import assert_within_rounding, gradients
@@ -116,4 +118,32 @@ def test_a_batch_that_has_time_first_is_chunked_by_its_rows():
     plain, step = copy.deepcopy(model), autobatch.train_step(model, exact=True)(lambda batch: loss_of(model, batch))
     with_room_for(0.3, lambda: loss_of(plain, batch).backward(), lambda: step(batch))
     assert (step.strategy, step.stats.recoveries > 0) == ("chunk", True)
+    assert_within_rounding(gradients(model), gradients(plain), 1e-4)
+
+
+class Recurrent(nn.Module):
+    """Nothing in it keeps time steps apart."""
+
+    def __init__(self):
+        super().__init__()
+        self.embed, self.wide = nn.Embedding(10, 4), nn.Parameter(torch.randn(4, 1024) / 2)
+
+    def forward(self, ids):
+        return (self.embed(ids).cumsum(1) @ self.wide).tanh().mean(1)
+
+
+@pytest.mark.parametrize("has_labels", [False, True])
+@pytest.mark.parametrize("lengths", [(24, 24), (32, 32), (20, 28, 18)], ids=["fixed", "as many as rows", "varying"])
+def test_token_lists_that_were_collated_by_position_are_split_by_their_rows(lengths, has_labels):
+    def loss_of(model, batch):
+        features = model(torch.stack(batch["ids"], 1))
+        return F.cross_entropy(features, batch["label"]) if has_labels else features.square().mean()
+
+    model = Recurrent()
+    plain, step = copy.deepcopy(model), autobatch.train_step(model, exact=True)(lambda batch: loss_of(model, batch))
+    for length in lengths:
+        samples = [{"ids": torch.randint(10, (length,)).tolist()} for _ in range(32)]
+        batch = default_collate([each | {"label": each["ids"][0]} for each in samples] if has_labels else samples)
+        with_room_for(0.3, lambda batch=batch: loss_of(plain, batch).backward(), partial(step, batch))
+        assert (step.strategy, step.stats.recoveries > 0) == ("accumulate", True)
     assert_within_rounding(gradients(model), gradients(plain), 1e-4)

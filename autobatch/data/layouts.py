@@ -70,11 +70,17 @@ class Layout:
     def structures_left_whole(self, inputs: Any) -> dict[Path, object]:
         return {path: structure_of(entry) for path, entry in self._left_whole(inputs)}
 
-    def axes_left_whole(self, inputs: Any, rows: int) -> set[tuple[Path, int]]:
-        """Those that are as long as there are rows."""
-        entries = list(self._left_whole(inputs))
-        inside = [each for path, entry in entries for each in leaves(entry, path, skips_samples=True)]
-        return {(path, axis) for path, node in entries + inside for axis, n in enumerate(_lengths(node)) if n == rows}
+    def short_axes(self, inputs: Any) -> set[tuple[Path, int, int]]:
+        """The path, axis and length of each axis of length 0 or 1, apart from those in lists of samples."""
+        entries = [*self._left_whole(inputs), *((path, node_at(inputs, path)) for path in self.axes)]
+        arrays = (
+            ((*path, index), array)
+            for outer, entry in entries
+            if not (outer in self.axes and is_sequence(entry))
+            for path, leaf in leaves(entry, outer, skips_samples=True)
+            for index, array in enumerate([leaf] if is_array(leaf) else containers.tensors_inside(leaf))
+        )
+        return {(path, axis, n) for path, array in arrays for axis, n in enumerate(_lengths(array)) if n <= 1}
 
     def items_by_row(self, inputs: Any, rows: int) -> dict[Path, list[int]]:
         return {path: each.of(inputs, rows, len(node_at(inputs, path))) or [] for path, each in self.ragged.items()}

@@ -63,15 +63,13 @@ class Analyses:
     def make(self, batch: Batch, coordinator: Coordinator) -> Analysis:
         """Analyse on this rank alone. The model is reset, and everything else is left as it was."""
         self._count += 1
-        earlier = self._entries.get(self._key_of(batch))
-        likeliest = earlier.layout_in_doubt(batch) if earlier else None
         release, failed = self._step.model.memory.release, Analysis(None, Reason("the analysis failed", False))
         with closing(retry_once(lambda: self._saver.save(batch, on_device=False), release)) as state:
             try:
                 retry_once(state.free_gradients, release)
                 retry_once(state.model.reset, release)
                 with coordinator.local_collectives(), uncompiled(), self._step.frugal():
-                    work = partial(analyse, self._step, batch.with_layout(None), state, self._count - 1, likeliest)
+                    work = partial(analyse, self._step, batch.with_layout(None), state, first_row=self._count - 1)
                     # The user's split is followed in any case, and without an analysis a sum would be taken for a mean.
                     analysis = work() if batch.splitter.split else _unless_it_fails(work, failed)()
                 analysis.chunkable = _unless_it_fails(analysis.chunkable, {})

@@ -6,7 +6,6 @@ import logging
 from dataclasses import dataclass, replace
 
 from autobatch.data.differences import differing_rows
-from autobatch.data.layouts import Layout
 from autobatch.data.micro_batches import Batch
 from autobatch.data.structure import Path
 from autobatch.guard.policy import Stats
@@ -31,7 +30,7 @@ class KeptAnalysis:
     made_at: Stats
     lifetime: int
     structures: dict[Path, object]  # of the entries that stayed whole. A further view in a list would be one more.
-    axes: set[tuple[Path, int]]  # of those entries, that were as long as there were rows, and yet held none
+    short_axes: set[tuple[Path, int, int]]  # which hide what the step does along them, and may have been broadcast
     is_in_doubt: bool = False  # the last try at replacing it found a slight difference
 
     @classmethod
@@ -39,14 +38,11 @@ class KeptAnalysis:
         lifetime = 1 if analysis.is_out_of_memory else _FIRST_LIFETIME  # the shortage may pass
         lifetime, layout = 0 if analysis.is_of_first_call else lifetime, analysis.layout
         structures = layout.structures_left_whole(batch.inputs) if layout else {}
-        return cls(analysis, batch.cost, replace(now), lifetime, structures, _axes_left_whole(layout, batch))
+        short_axes = layout.short_axes(batch.inputs) if layout else set()
+        return cls(analysis, batch.cost, replace(now), lifetime, structures, short_axes)
 
     def stands_for(self, batch: Batch, now: Stats) -> bool:
         return self._age(now) <= self.lifetime and self._suits(batch)
-
-    def layout_in_doubt(self, batch: Batch) -> Layout | None:
-        """Its layout, if what that leaves whole has come to be as long as there are rows, which may be chance."""
-        return self.analysis.layout if self._has_layout(batch) and self._has_new_axes(batch) else None
 
     def followed_by(self, new: KeptAnalysis, batch: Batch) -> KeptAnalysis:
         """The one to keep, now that this batch has been analysed."""
@@ -55,8 +51,6 @@ class KeptAnalysis:
             return replace(self, lifetime=age + _FIRST_LIFETIME, is_in_doubt=evidence is Evidence.SLIGHT_DIFFERENCE)
         if old.reason is None and old.layout == new.analysis.layout:
             new.analysis.unvaried &= old.unvaried  # or values that vary in turn would never settle
-        if old.layout == new.analysis.layout:
-            new.axes |= self.axes
         if old.expected is not None and new.analysis.expected is not None:
             new.analysis.expected = new.analysis.expected.after(old.expected)
         if _evidence_of(old) is Evidence.LARGE_DIFFERENCE and not _runs_other_code(old, new.analysis):
@@ -65,7 +59,7 @@ class KeptAnalysis:
         if age > self.lifetime:
             new.lifetime = max(new.lifetime, min(2 * self.lifetime or 1, _LONGEST_LIFETIME))
             later_splits = new.made_at.split_steps - self.made_at.split_steps - 1
-            if later_splits > 0 and self._has_layout(batch) and (change := _unseen_change(old, new.analysis)):
+            if later_splits > 0 and self._has_seen_form_of(batch) and (change := _unseen_change(old, new.analysis)):
                 logger.warning(_CHANGED, "has" if change.is_certain else "may have", change.text, later_splits, age)
         return new
 
@@ -75,36 +69,27 @@ class KeptAnalysis:
 
     def _suits(self, batch: Batch) -> bool:
         analysis = self.analysis
-        if not self._has_layout(batch) or self._has_new_axes(batch):
-            return False
-        if _rows(analysis.layout, batch) > analysis.max_rows:
+        rows = 1 if analysis.layout is None else batch.rows_under(analysis.layout)
+        if rows is None or rows > analysis.max_rows or not self._has_seen_form_of(batch):
             return False
         if analysis.reason is not None:
             return not (analysis.is_out_of_memory and batch.cost < self.cost)
         differing = differing_rows(batch.with_layout(analysis.layout), analysis.unvaried) if analysis.unvaried else {}
         return not any(map(differing.get, analysis.unvaried))
 
-    def _has_layout(self, batch: Batch) -> bool:
+    def _has_seen_form_of(self, batch: Batch) -> bool:
+        """False if the batch has entries that the analysed one lacked, or is longer along one of its short axes."""
         if (layout := self.analysis.layout) is None:
             return True
-        return batch.rows_under(layout) is not None and layout.structures_left_whole(batch.inputs) == self.structures
-
-    def _has_new_axes(self, batch: Batch) -> bool:
-        return not _axes_left_whole(self.analysis.layout, batch) <= self.axes
+        if batch.rows_under(layout) is None or layout.structures_left_whole(batch.inputs) != self.structures:
+            return False
+        return not self.short_axes or self.short_axes <= layout.short_axes(batch.inputs)
 
     def _outweighs(self, evidence: Evidence | None) -> bool:
         """A long run is analysed so often that one unlucky row must not cost it the only strategy that fits."""
         if evidence is Evidence.SLIGHT_DIFFERENCE:
             return self.analysis.reason is None and not self.is_in_doubt
         return evidence is Evidence.NO_RESULT and _evidence_of(self.analysis) is not evidence
-
-
-def _rows(layout: Layout | None, batch: Batch) -> int:
-    return (layout and batch.rows_under(layout)) or 1
-
-
-def _axes_left_whole(layout: Layout | None, batch: Batch) -> set[tuple[Path, int]]:
-    return layout.axes_left_whole(batch.inputs, _rows(layout, batch)) if layout else set()
 
 
 def _evidence_of(analysis: Analysis) -> Evidence | None:

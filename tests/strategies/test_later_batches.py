@@ -1,4 +1,4 @@
-"""Later batches that have the analysed one's types, but hold rows in other places."""
+"""Later batches that have the analysed one's types, but more entries, or longer axes."""
 
 import copy
 from unittest import mock
@@ -91,20 +91,61 @@ def test_a_new_view_with_fewer_rows_is_not_counted_in_each_micro_batch():
     assert step.stats.split_steps
 
 
-def test_a_table_that_has_as_many_entries_as_rows_by_chance_costs_one_analysis():
+def test_a_table_that_has_as_many_entries_as_rows_by_chance_stays_whole():
     def loss_of(model, batch):
         return (model(batch["x"]) @ batch["one"].T @ batch["other"]).square().mean()
 
     model = small_model()
     plain, step = with_plain_twin(model, loss_of, micro_batch_size=4)
-    lengths = [(7, 4), (ROWS, 4), (7, ROWS)]
     with mock.patch.object(analyses, "analyse", wraps=analyses.analyse) as analyse:
-        for entries, width in lengths * 3:
+        for entries, width in ((7, 4), (ROWS, 4), (7, ROWS)):
             batch = {"x": torch.randn(ROWS, 8), "one": torch.randn(entries, 4), "other": torch.randn(entries, width)}
             loss_of(plain, batch).backward()
             step(batch)
-    assert (step.strategy, analyse.call_count) == ("accumulate", len(lengths))
+    assert (step.strategy, analyse.call_count) == ("accumulate", 1)
     assert_within_rounding(gradients(model), gradients(plain))
+
+
+class TimeFirst(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.layers = small_model()
+
+    def forward(self, x):
+        return self.layers(x).view(-1, 4)
+
+
+def regrouped(model, x):
+    return model(x.transpose(0, 1).contiguous()).view(len(x), -1, 4).cumsum(1).square().mean()
+
+
+def tiled_weights(model, x):
+    return (model(x) * x[:, 0, :4].repeat(x.shape[1], 1)).square().mean()
+
+
+def compared_in_time_order(model, x):
+    time_first = x.transpose(0, 1).contiguous()
+    return (model(time_first) - time_first.view(-1, 8)[:, :4]).std()
+
+
+@pytest.mark.parametrize("loss_of", [regrouped, tiled_weights, compared_in_time_order])
+def test_a_single_time_step_does_not_vouch_for_several(loss_of):
+    model = TimeFirst()
+    plain, step = with_plain_twin(model, loss_of, micro_batch_size=4)
+    for length in (1, 5, 1):
+        loss_of(plain, batch := torch.randn(ROWS, length, 8)).backward()
+        step(batch)
+        assert step.stats.split_steps
+        assert_within_rounding(gradients(model), gradients(plain))
+
+
+def test_outputs_of_several_time_steps_keep_their_order_after_one_was_analysed():
+    model = TimeFirst()
+    step = autobatch.infer_step(model, micro_batch_size=4, exact=True)(model)
+    for length in (1, 5):
+        batch = torch.randn(length, ROWS, 8)
+        torch.testing.assert_close(step(batch), model(batch))
+    assert step.stats.split_steps == 2
 
 
 @pytest.mark.referee

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Collection
 from functools import partial
-from itertools import chain, islice
+from itertools import islice
 
 from torch import nn
 
@@ -33,14 +33,12 @@ from autobatch.strategies.analysis.values import Evidence, Reason
 _MOST_LAYOUTS, _MOST_ROWS_TRIED = 64, 4
 
 
-def analyse(
-    step: Step, batch: Batch, state: SavedState, first_row: int = 0, likeliest: layouts.Layout | None = None
-) -> Analysis:
+def analyse(step: Step, batch: Batch, state: SavedState, *, first_row: int = 0) -> Analysis:
     """Try the likeliest layouts until one is seen to be right. The caller restores `state` afterwards."""
     if batch.splitter.split is not None:
         return _try_layout(step, batch, state, first_row)
     tried: list[Analysis] = []
-    for layout in islice(chain([likeliest] if likeliest else [], layouts.candidates(batch.inputs)), _MOST_LAYOUTS):
+    for layout in islice(layouts.candidates(batch.inputs), _MOST_LAYOUTS):
         if any(rules_out(each, layout, batch) for each in tried):
             continue
         tried.append(last := _try_layout(step, batch.with_layout(layout), state, first_row))

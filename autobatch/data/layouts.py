@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections import defaultdict
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass, field
 from functools import cached_property, partial
 from itertools import accumulate, islice, product
@@ -30,6 +30,8 @@ _MOST_FIELDS = 16  # a longer list holds samples
 _MOST_COMBINATIONS, _MOST_RAGGED, _MOST_SAMPLED = 256, 6, 64
 # Which paths have rows, and on which axis.
 Axes = dict[Path, int]
+# The path, the number and the length of an axis of length 0 or 1. It may be broadcast, and shows no order.
+ShortAxis = tuple[Path, int, int]
 
 
 @dataclass(frozen=True)
@@ -70,17 +72,13 @@ class Layout:
     def structures_left_whole(self, inputs: Any) -> dict[Path, object]:
         return {path: structure_of(entry) for path, entry in self._left_whole(inputs)}
 
-    def short_axes(self, inputs: Any) -> set[tuple[Path, int, int]]:
-        """The path, axis and length of each axis of length 0 or 1, apart from those in lists of samples."""
-        entries = [*self._left_whole(inputs), *((path, node_at(inputs, path)) for path in self.axes)]
-        arrays = (
-            ((*path, index), array)
-            for outer, entry in entries
-            if not (outer in self.axes and is_sequence(entry))
-            for path, leaf in leaves(entry, outer, skips_samples=True)
-            for index, array in enumerate([leaf] if is_array(leaf) else containers.tensors_inside(leaf))
-        )
-        return {(path, axis, n) for path, array in arrays for axis, n in enumerate(_lengths(array)) if n <= 1}
+    def short_axes(self, inputs: Any) -> set[ShortAxis]:
+        """In a list of samples, only those that are short in every sample."""
+        found: set[ShortAxis] = set()
+        for path, entry in (*self._left_whole(inputs), *((path, node_at(inputs, path)) for path in self.axes)):
+            samples = entry if path in self.axes and is_sequence(entry) else [entry]
+            found |= set.intersection(*(_short_axes_in(each, path) for each in samples))
+        return found
 
     def items_by_row(self, inputs: Any, rows: int) -> dict[Path, list[int]]:
         return {path: each.of(inputs, rows, len(node_at(inputs, path))) or [] for path, each in self.ragged.items()}
@@ -109,6 +107,18 @@ class Layout:
     def _containers(self) -> set[Path]:
         """Those that lead to a split entry."""
         return {path[:depth] for path in self.axes for depth in range(len(path))}
+
+
+def short_axes_of(path: Path, shape: Iterable[int]) -> set[ShortAxis]:
+    return {(path, axis, length) for axis, length in enumerate(shape) if length <= 1}
+
+
+def _short_axes_in(entry: Any, root: Path) -> set[ShortAxis]:
+    found: set[ShortAxis] = set()
+    for path, leaf in leaves(entry, root, skips_samples=True):
+        for index, array in enumerate([leaf] if is_array(leaf) else containers.tensors_inside(leaf)):
+            found |= short_axes_of((*path, index), _lengths(array))
+    return found
 
 
 def _has_row_numbers(leaf: Any, rows: int) -> bool:

@@ -6,6 +6,7 @@ import logging
 from dataclasses import dataclass, replace
 
 from autobatch.data.differences import differing_rows
+from autobatch.data.layouts import ShortAxis
 from autobatch.data.micro_batches import Batch
 from autobatch.data.structure import Path
 from autobatch.guard.policy import Stats
@@ -30,7 +31,7 @@ class KeptAnalysis:
     made_at: Stats
     lifetime: int
     structures: dict[Path, object]  # of the entries that stayed whole. A further view in a list would be one more.
-    short_axes: set[tuple[Path, int, int]]  # which hide what the step does along them, and may have been broadcast
+    short_axes: set[ShortAxis]
     is_in_doubt: bool = False  # the last try at replacing it found a slight difference
 
     @classmethod

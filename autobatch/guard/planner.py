@@ -28,7 +28,7 @@ from autobatch.state.inventory import Inventory
 from autobatch.step.base import Step
 from autobatch.strategies.analysis.judge import Analysis
 from autobatch.strategies.checkpoint import checkpoint_depth
-from autobatch.strategies.errors import ChangesInput, NeedsCountsFirst, StaleAnalysis, is_from_recomputing
+from autobatch.strategies.errors import ChangesInput, LongerInput, NeedsCountsFirst, StaleAnalysis, is_from_recomputing
 from autobatch.strategies.plan import STAGES, WHOLE, Plan, plans_for
 
 logger = logging.getLogger("autobatch")
@@ -311,6 +311,8 @@ class Planner:
             progress.again = plan
         elif issubclass(kind, StaleAnalysis) and progress.analyses_made < _MOST_ANALYSES:
             progress.analysis, progress.analyses_made = None, progress.analyses_made or 1
+        elif issubclass(kind, LongerInput) and progress.analysis:
+            progress.analysis.runs_longer_calls_whole, progress.again = True, plan
         elif plan.micro_batch_size and plan.is_exact and not is_recomputation:
             self._refuse(progress, failure.message.splitlines()[0][:300])
             self._refusal, self._pause = progress.refusal or "", self._next_pause

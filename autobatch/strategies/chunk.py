@@ -18,9 +18,10 @@ from autobatch.data.structure import Path, leaves, map_with_paths, once_for_each
 from autobatch.state.named import named_by
 from autobatch.state.saved import SavedState
 from autobatch.step.base import current_trial
-from autobatch.strategies.analysis.chunkable import Chunking, Signature, signature_of
+from autobatch.strategies.analysis.chunkable import Chunking, signature_of
+from autobatch.strategies.analysis.judge import Analysis
 from autobatch.strategies.analysis.sites import current_site
-from autobatch.strategies.errors import NotExact
+from autobatch.strategies.errors import LongerInput, NotExact
 from autobatch.strategies.forwards import replaced_forward
 from autobatch.strategies.observer import Observer
 from autobatch.strategies.recompute import Recompute
@@ -29,14 +30,10 @@ from autobatch.strategies.same_state import FrozenWeights, SameNumbers, SameResu
 
 @contextmanager
 def chunked(
-    modules: dict[nn.Module, dict[Signature, Chunking]],
-    batch: Batch,
-    chunk_size: int,
-    recompute: Recompute,
-    state: SavedState,
+    analysis: Analysis, batch: Batch, chunk_size: int, recompute: Recompute, state: SavedState
 ) -> Iterator[None]:
-    """Run the outermost of these modules in chunks of this many of the batch's rows."""
-    depth = 0
+    """Run the outermost chunkable modules in chunks of this many of the batch's rows."""
+    modules, depth = analysis.chunkable(), 0
 
     def inside(forward: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
         nonlocal depth
@@ -51,8 +48,12 @@ def chunked(
             return forward(*args, **kwargs)
         given = dict(leaves((args, kwargs)))
         chunking = modules[module].get(signature_of(given))
-        if chunking is None or not chunking.suits(given, batch.rows):
+        if chunking is None or any(given[path].shape[axis] % batch.rows for path, axis in chunking.inputs.items()):
             return forward(*args, **kwargs)
+        if any(given[path].shape[axis] != length for path, axis, length in chunking.short_axes):
+            if analysis.runs_longer_calls_whole:
+                return forward(*args, **kwargs)
+            raise LongerInput(f"{type(module).__name__} gets an input with an axis that had length 0 or 1")
         sizes, outputs = batch.sizes(chunk_size), []
         # Split once, since each slice would give its input a gradient of the whole batch's size.
         split = once_for_each_array(partial(_split, sizes))

@@ -11,6 +11,10 @@ class StaleAnalysis(NotExact):
     """The step has run code that the analysis did not see, so it should be analysed again."""
 
 
+class LongerInput(StaleAnalysis):
+    """A module's input has grown along an axis that was too short to show whether the rows stay apart and in order."""
+
+
 class CannotRecompute(NotExact):
     """A module's forward pass would not give the same result if it were run again."""
 

@@ -108,5 +108,5 @@ def applied(plan: Plan, step: Step, batch: Batch, analysis: Analysis, state: Sav
             models = state.inventory.outermost_modules()
             stack.enter_context(checkpointed(models, recompute, is_nested=plan.checkpoints == "nested"))
         if plan.chunk_size:
-            stack.enter_context(chunked(analysis.chunkable(), batch, plan.chunk_size, recompute, state))
+            stack.enter_context(chunked(analysis, batch, plan.chunk_size, recompute, state))
         yield

@@ -6,6 +6,7 @@ from unittest import mock
 import pytest
 import torch
 from torch import nn
+from torch.nn.utils.rnn import pad_sequence
 
 import autobatch
 from autobatch.guard import analyses
@@ -139,6 +140,40 @@ def test_a_single_time_step_does_not_vouch_for_several(loss_of):
         assert_within_rounding(gradients(model), gradients(plain))
 
 
+LENGTHS = [1, 4, 3, 4, 2, 4, 4, 4, 3, 4, 4, 4]
+
+
+def sequences(lengths):
+    return [torch.randn(length, 8) for length in lengths]
+
+
+def padded(model, batch):
+    return compared_in_time_order(model, pad_sequence(batch, batch_first=True))
+
+
+def trimmed(model, batch):
+    return compared_in_time_order(model, batch[0][:, : int(batch[1].max())])
+
+
+@pytest.mark.parametrize(
+    ("loss_of", "batches"),
+    [
+        (padded, lambda: [sequences(LENGTHS)]),
+        (padded, lambda: [sequences([1] * ROWS), sequences([4] * ROWS)]),
+        (trimmed, lambda: [(torch.randn(ROWS, 6, 8), torch.tensor(LENGTHS))]),
+    ],
+    ids=["the first row", "the first batch", "the first row once trimmed"],
+)
+def test_a_sequence_of_one_token_does_not_vouch_for_longer_ones(loss_of, batches):
+    model = TimeFirst()
+    plain, step = with_plain_twin(model, loss_of, micro_batch_size=4)
+    for batch in batches():
+        loss_of(plain, batch).backward()
+        step(batch)
+        assert step.strategy == "chunk"
+        assert_within_rounding(gradients(model), gradients(plain))
+
+
 def test_outputs_of_several_time_steps_keep_their_order_after_one_was_analysed():
     model = TimeFirst()
     step = autobatch.infer_step(model, micro_batch_size=4, exact=True)(model)
@@ -197,3 +232,12 @@ def test_a_module_is_not_chunked_with_rows_in_an_input_that_was_broadcast(loss_o
             step(batch)
         assert (step.strategy, fault.fired) == ("chunk", 0)
         assert_within_rounding(gradients(model), gradients(plain))
+
+
+def test_an_input_that_no_row_makes_longer_is_not_analysed_for_every_batch():
+    model = Scaled()
+    _, step = with_plain_twin(model, distinct_scales, micro_batch_size=4)
+    with mock.patch.object(analyses, "analyse", wraps=analyses.analyse) as analyse:
+        for _ in range(5):
+            step((torch.randn(ROWS, 8), torch.randn(ROWS, 4)))
+    assert (step.stats.split_steps, analyse.call_count) == (5, 3)

@@ -10,6 +10,7 @@ from typing import Any
 
 from torch import Tensor, nn
 
+from autobatch.data.layouts import ShortAxis, short_axes_of
 from autobatch.data.structure import Path
 from autobatch.distributed.model import holds_sharded_units, is_wrapper_module
 from autobatch.strategies.analysis import operators
@@ -36,13 +37,7 @@ class Chunking:
     inputs: dict[Path, int]
     outputs: dict[Path, int]
     expected: Expected
-    broadcast: frozenset[tuple[Path, int]] = field(compare=False)  # the shared inputs' axes of length 1
-
-    def suits(self, given: dict[Path, Any], rows: int) -> bool:
-        """Whether a call has its rows where the analysed one had, and none in an input that was broadcast."""
-        lengths = (given[path].shape[axis] for path, axis in self.broadcast)
-        has_rows = all(given[path].shape[axis] % rows == 0 for path, axis in self.inputs.items())
-        return has_rows and all(length % rows for length in lengths)
+    short_axes: set[ShortAxis] = field(compare=False)  # of the inputs
 
 
 def signature_of(inputs: dict[Path, Any]) -> Signature:
@@ -79,7 +74,7 @@ def _for_all(calls: list[Chunking | None]) -> Chunking | None:
     """None unless all these calls can be chunked in one way."""
     if calls[0] is None or any(each != calls[0] for each in calls):
         return None
-    return replace(calls[0], broadcast=frozenset(axis for each in calls if each for axis in each.broadcast))
+    return replace(calls[0], short_axes=set.intersection(*(each.short_axes for each in calls if each)))
 
 
 def find_mixing(small: Trace, large: Trace, sizes: Sizes, dependence: Dependence) -> dict[CallKey, Reason]:
@@ -177,9 +172,8 @@ def _chunking(
     places, axes = places_of(ops, caller=large.caller), axes_of(own, large.caller)
     unused = unused_operators(ops, flow.values, (large.outputs[path] for path in returned.values()))
     expected = Expected(places, first_time_only, flow.varying(), axes, unused=unused)
-    shared = {path: leaf.shape for path, leaf in large.inputs.items() if isinstance(leaf, Ref) and path not in inputs}
-    broadcast = frozenset((path, axis) for path, shape in shared.items() for axis, n in enumerate(shape) if n == 1)
-    return Chunking(inputs, outputs, expected, broadcast)
+    short = (short_axes_of(path, leaf.shape) for path, leaf in large.inputs.items() if isinstance(leaf, Ref))
+    return Chunking(inputs, outputs, expected, {axis for each in short for axis in each})
 
 
 def _may_be_counted(small: Op, large: Op, flow: Dataflow) -> bool:

@@ -58,6 +58,7 @@ class Analysis:
     chunkable: Callable[[], dict[nn.Module, dict[Signature, Chunking]]] = dict
     mixing: Callable[[], dict[CallKey, Reason]] = dict  # why chunks could change these calls' outputs
     has_chunked: bool = False  # whether a batch has run in chunks by this analysis
+    runs_longer_calls_whole: bool = False  # because no analysed row has given a module an input as long as theirs
     backward_code: set[str] | None = None  # as the first batch that was accumulated by this analysis showed it
     bytes_in_chunk: Callable[[int], float] = float  # of this many rows
     bytes_outside_chunks: Callable[[int], float] = float  # for a batch of this many rows, in the loss above all

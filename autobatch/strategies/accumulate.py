@@ -64,7 +64,8 @@ def accumulate(
         earlier, next_hook_id = repeats.earlier_like(batch, index), RemovableHandle.next_id
         is_synced = batch is micro_batches[-1] or not step.is_training
         with step.grad_mode(), nullcontext() if is_synced else step.model.deferred_sync():
-            with numbers.explaining(), observer.watching() if earlier is None else observer.reading_only(earlier):
+            observed = observer.watching(batch.rows) if earlier is None else observer.reading_only(earlier)
+            with numbers.explaining(), observed:
                 output, loss = step.forward_and_loss(inputs.of(batch) if has_graph else batch)
             outputs.append(output)
             if is_checked and not index and loss is not None:

@@ -62,9 +62,10 @@ def chunked(
         named = (each for outer in named_by(inner) if isinstance(outer, nn.Module) for each in outer.modules())
         frozen = FrozenWeights(module.parameters())
         numbers, results = SameNumbers({*inner, *named}), SameResultsInChunks(state)
-        for index in range(len(sizes)):
+        first, axis = next(iter(chunking.inputs.items()))
+        for index, length in enumerate(part.shape[axis] for part in parts[first]):
             own_args, own_kwargs = map_with_paths(partial(_chunk_of, parts, index), (args, kwargs))
-            with numbers.explaining(), observer.watching(current_site()):
+            with numbers.explaining(), observer.watching(length, current_site()):
                 outputs.append(recompute(partial(inside, forward), inner, own_args, own_kwargs))
             observer.unused.check(outputs[-1])
             frozen.check(outputs[-1])

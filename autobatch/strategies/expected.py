@@ -13,6 +13,7 @@ from autobatch.strategies.analysis.pair import SHAPE_ARGUMENTS
 from autobatch.strategies.analysis.records import Key, Op, Ref
 from autobatch.strategies.analysis.sites import Site
 from autobatch.strategies.analysis.trace import MOST_CONSTANTS, Trace
+from autobatch.strategies.analysis.values import SHARED, Kind, Value
 
 # Whether these run at all depends on strides and on the number of rows, and they compute nothing.
 MOVES = operators.COPIES | operators.RESHAPES | operators.PERMUTATIONS | operators.UNINITIALIZED
@@ -48,6 +49,8 @@ class Expected:
     # The numbers that each line's operators were given, where Python could have counted something that the rows lacked.
     numbers: Mapping[tuple[Site, str], frozenset[str]] = field(default_factory=dict)
     scheduled: frozenset[tuple[Site, str]] = frozenset()  # the lines whose numbers have differed between analyses
+    # The axis on which each line's results have one place for each row, for those lines that always have one.
+    row_axes: Mapping[tuple[Site | None, str], int] = field(default_factory=dict, compare=False)
 
     def after(self, earlier: Expected) -> Expected:
         """A number that has changed since then, and again does not grow with the rows, is no count of them."""
@@ -107,6 +110,18 @@ def axes_of(ops: Iterable[Op], caller: Site | None = None) -> dict[tuple[Site | 
     for op in ops:
         axes.setdefault((None if op.key[0] == caller else op.key[0], op.name), set()).add(axes_in(op.arguments))
     return axes
+
+
+def row_axes_of(
+    ops: Iterable[Op], values: Mapping[int, Value], rows: int, caller: Site | None = None
+) -> dict[tuple[Site | None, str], int]:
+    """Matrix products are left out, because torch folds and turns their operands to suit the sizes."""
+    found: dict[tuple[Site | None, str], int | None] = {}
+    for op in (each for each in ops if each.outputs and each.name not in operators.MATRIX_PRODUCTS):
+        value, line = values.get(op.outputs[0].id, SHARED), (None if op.key[0] == caller else op.key[0], op.name)
+        has_rows = value.kind is Kind.ROWS and not value.is_ragged and op.outputs[0].shape[value.axis] == rows
+        found[line] = value.axis if has_rows and found.get(line, value.axis) == value.axis else None
+    return {line: axis for line, axis in found.items() if axis is not None}
 
 
 def axes_in(arguments: Mapping[str, Any]) -> object:

@@ -58,7 +58,7 @@ class Observer:
         self._counts: dict[int, list[int]] = {}  # for each watched pass, how often it called the wanted operators
 
     @contextmanager
-    def watching(self, caller: Site | None = None) -> Iterator[None]:
+    def watching(self, rows: int = 0, caller: Site | None = None) -> Iterator[None]:
         """Raises `NotExact` at the end if this pass went another way than the analysis, or than the first pass."""
         if self._expected is None and not self._wanted:
             self.readings.append({})
@@ -66,6 +66,7 @@ class Observer:
             return
         self._calls, self._found, self._path = Counter[tuple[Site, str]](), dict[Reading, Any](), list[Any]()
         self._has_selected_nothing, self._caller, self._forms = False, caller, set[Form]()
+        self._rows, self._has_rows = rows, dict[tuple[Site, str], bool]()
         with EagerOperatorMode(self._run, sees_shards=True):
             yield
         index = len(self.readings)
@@ -116,6 +117,8 @@ class Observer:
     def _run(self, operator: Any, args: Any, kwargs: dict[str, Any]) -> Any:
         result, name, expected = operator(*args, **kwargs), name_of_operator(operator), self._expected
         self.unused.follow((args, kwargs), result)
+        if name == "slice" and expected is not None:  # it may be returned, with no further operator to show it
+            self._note_rows(expected, current_site(), name, result)
         if name in MOVES or name.startswith(("profiler::", "prim::")):
             return result
         arguments = named_arguments(operator, args, kwargs)
@@ -131,6 +134,7 @@ class Observer:
         place = None if site == self._caller else site, place[1]
         if (axes := axes_in(arguments)) not in expected.axes.get((place[0], name), (axes,)):
             self._difference = self._difference or f"`{name}` at {site} works along another axis than before"
+        self._note_rows(expected, site, name, result)
         if key in expected.empty and tensors_among(result)[0].numel():
             self._difference = self._difference or f"`{name}` at {site} selects nothing in the rows that were analysed"
         if name == "masked_scatter" and arguments["mask"].expand_as(result).sum() != arguments["source"].numel():
@@ -147,6 +151,13 @@ class Observer:
                 self._other_number = site
         return result
 
+    def _note_rows(self, expected: Expected, site: Site, name: str, result: Any) -> None:
+        """One call at each line is enough, since torch's own layers may make further ones for other strides."""
+        if (axis := expected.row_axes.get((None if site == self._caller else site, name))) is not None:
+            output = tensors_among(result)[0]
+            has_rows = not output.is_nested and output.shape[axis : axis + 1] == (self._rows,)
+            self._has_rows[site, name] = has_rows or self._has_rows.get((site, name), False)
+
     def _check(self, expected: Expected) -> None:
         if differing := {place for place, _ in self._path} ^ expected.places:
             raise StaleAnalysis(f"the code at {min(str(site) for site, _ in differing)} runs only for some data")
@@ -156,6 +167,9 @@ class Observer:
             raise StaleAnalysis(
                 f"the code at {more[0][0]} takes more means than it did for the rows that were analysed"
             )
+        for (site, name), has_rows in self._has_rows.items():
+            if not has_rows:  # as with `x[k:]`, once `k` is no longer 0
+                raise StaleAnalysis(f"`{name}` at {site} no longer has one result for each row")
         if self._difference:
             raise StaleAnalysis(self._difference)
         if self._unused_source:

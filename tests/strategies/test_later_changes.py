@@ -121,3 +121,46 @@ def test_an_output_that_is_returned_only_now_and_then(first, later, weight):
     assert fault.fired
     for output, extra in zip(outputs, (first, later), strict=True):
         torch.testing.assert_close(output, function(x, extra))
+
+
+# Each leaves the rows as they are while `k` is 0.
+CHANGES_OF_ROWS = {
+    "the first are dropped": lambda y, k: y[k:],
+    "padding at the end is dropped": lambda y, k: y[: len(y) - k],
+    "every other is kept": lambda y, k: y[:: k + 1],
+    "they are tiled": lambda y, k: y.repeat(k + 1, 1) * y.repeat_interleave(k + 1, 0),
+    "they are padded": lambda y, k: nn.functional.pad(y, (0, 0, k, 0), value=1.0),
+    "halves are averaged": lambda y, k: y.view(k + 1, -1, 3).mean(0),
+}
+
+
+class Selecting(nn.Module):
+    def __init__(self, change):
+        super().__init__()
+        self.layers, self.change = nn.Sequential(nn.Linear(3, 3), nn.Tanh()), change
+
+    def forward(self, x, k):
+        return self.change(self.layers(x), k)
+
+
+@pytest.mark.parametrize("reduce", [torch.mean, torch.std], ids=["accumulated", "chunked"])
+@pytest.mark.parametrize("name", CHANGES_OF_ROWS)
+def test_a_number_that_comes_to_change_the_rows_is_noticed_at_once(name, reduce):
+    model = Selecting(CHANGES_OF_ROWS[name])
+    plain, step = copy.deepcopy(model), autobatch.train_step(model)(lambda x, k: reduce(model(x, k).square()))
+    with inject_oom(model.layers[0], above=4) as fault:
+        for k in (0, 1):
+            reduce(plain(batch := torch.randn(16, 3), k).square()).backward()
+            step(batch, k)
+            assert_within_rounding(gradients(model), gradients(plain))
+    assert (bool(fault.fired), step.strategy) == (True, "chunk")
+
+
+@pytest.mark.parametrize("name", CHANGES_OF_ROWS)
+def test_it_is_also_noticed_in_what_a_step_returns(name):
+    model = Selecting(CHANGES_OF_ROWS[name])
+    plain, step = copy.deepcopy(model), autobatch.infer_step(model)(model)
+    with inject_oom(model.layers[0], above=4) as fault:
+        for k in (0, 1):
+            torch.testing.assert_close(step(batch := torch.randn(16, 3), k), plain(batch, k))
+    assert fault.fired

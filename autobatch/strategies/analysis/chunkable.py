@@ -20,7 +20,7 @@ from autobatch.strategies.analysis.pair import Sizes
 from autobatch.strategies.analysis.records import ModuleCall, Op, Ref
 from autobatch.strategies.analysis.trace import Trace
 from autobatch.strategies.analysis.values import Kind, Reason, Value
-from autobatch.strategies.expected import Expected, Place, axes_of, places_of
+from autobatch.strategies.expected import Expected, Place, axes_of, places_of, row_axes_of
 from autobatch.strategies.unused import unused_operators
 from autobatch.torch_internals import gradient_hooks_of
 
@@ -72,9 +72,11 @@ def find_chunkable(
 
 def _for_all(calls: list[Chunking | None]) -> Chunking | None:
     """None unless all these calls can be chunked in one way."""
-    if calls[0] is None or any(each != calls[0] for each in calls):
+    if (first := calls[0]) is None or any(each != first for each in calls):
         return None
-    return replace(calls[0], short_axes=set.intersection(*(each.short_axes for each in calls if each)))
+    short_axes = set.intersection(*(each.short_axes for each in calls if each))
+    row_axes = set.intersection(*(set(each.expected.row_axes.items()) for each in calls if each))
+    return replace(first, short_axes=short_axes, expected=replace(first.expected, row_axes=dict(row_axes)))
 
 
 def find_mixing(small: Trace, large: Trace, sizes: Sizes, dependence: Dependence) -> dict[CallKey, Reason]:
@@ -171,7 +173,9 @@ def _chunking(
     own = (op for op in ops if op.name not in operators.CUDNN_SEEDING)
     places, axes = places_of(ops, caller=large.caller), axes_of(own, large.caller)
     unused = unused_operators(ops, flow.values, (large.outputs[path] for path in returned.values()))
-    expected = Expected(places, first_time_only, flow.varying(), axes, unused=unused)
+    first, axis = next(iter(inputs.items()))
+    row_axes = row_axes_of(ops, flow.values, large.inputs[first].shape[axis], large.caller)
+    expected = Expected(places, first_time_only, flow.varying(), axes, unused=unused, row_axes=row_axes)
     short = (short_axes_of(path, leaf.shape) for path, leaf in large.inputs.items() if isinstance(leaf, Ref))
     return Chunking(inputs, outputs, expected, {axis for each in short for axis in each})
 

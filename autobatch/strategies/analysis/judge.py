@@ -37,7 +37,7 @@ from autobatch.strategies.analysis.runs import Run, Runner
 from autobatch.strategies.analysis.unseen_code import differs_only_together
 from autobatch.strategies.analysis.values import SHARED, Denominator, Evidence, Kind, Reading, Reason
 from autobatch.strategies.analysis.writers import draws_outside_torch, modules_that_write
-from autobatch.strategies.expected import Expected, axes_of, forms_of, numbers_of, places_of
+from autobatch.strategies.expected import Expected, axes_of, forms_of, numbers_of, places_of, row_axes_of
 from autobatch.strategies.joining import Rule
 from autobatch.strategies.unused import unused_operators
 from autobatch.strategies.unwatched import modules_without
@@ -244,6 +244,7 @@ def _read(runner: Runner, small: Run, large: Run, batch: Batch, sizes: Sizes) ->
         reductions=forms_of(reducing, skips_compiled_code=skips),
         means={op.key[:2]: op.key[2] for op in ops if op.key[:2] in dividing},
         numbers={} if is_blind and is_rectangular else numbers_of(large.trace, flow.varying()),
+        row_axes={} if batch.splitter.split else row_axes_of(ops, flow.values, sizes.large),
     )
     # A single row would lose its row axis, or have no variance.
     analysis.min_rows = 1 + any(

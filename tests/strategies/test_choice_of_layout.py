@@ -147,3 +147,15 @@ def test_token_lists_that_were_collated_by_position_are_split_by_their_rows(leng
         with_room_for(0.3, lambda batch=batch: loss_of(plain, batch).backward(), partial(step, batch))
         assert (step.strategy, step.stats.recoveries > 0) == ("accumulate", True)
     assert_within_rounding(gradients(model), gradients(plain), 1e-4)
+
+
+def test_a_time_first_lstm_is_chunked_although_its_workspace_outweighs_its_rows():
+    def loss_of(model, batch):
+        return model(batch)[0].pow(3).std()
+
+    model, batch = nn.LSTM(8, 8), torch.randn(5, 6, 8)
+    loss_of(plain := copy.deepcopy(model), batch).backward()
+    step = autobatch.train_step(model, micro_batch_size=3)(lambda batch: loss_of(model, batch))
+    step(batch)
+    assert (step.strategy, step.micro_batch_size) == ("chunk", 3)
+    assert_within_rounding(gradients(model), gradients(plain), 1e-4)

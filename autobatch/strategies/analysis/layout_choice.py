@@ -55,4 +55,5 @@ def best_of(step: Step, tried: list[Analysis]) -> Analysis:
     exact = [each for each in tried if each.reason is None]
     too_large = [each for each in tried if each.is_out_of_memory]
     nothing = Analysis(None, Reason("the batch has no rows that could be split", False))
-    return [*chunked, *exact, *finished, *too_large, *tried, nothing][0]
+    others = sorted(tried, key=lambda each: not (each.has_finished and each.chunkable()))  # although they save little
+    return [*chunked, *exact, *finished, *too_large, *others, nothing][0]

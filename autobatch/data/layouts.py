@@ -150,7 +150,7 @@ def candidates(inputs: Any) -> Iterator[Layout]:
         for index, layouts in enumerate(by_length[: rank + 1]):
             for layout in layouts[rank - index : rank - index + 1]:
                 yield layout
-                yield from islice(_with_ragged_entries(inputs, layout), _MOST_RAGGED if rank == index < 2 else 0)
+                yield from with_ragged_entries(inputs, layout) if rank == index < 2 else ()
 
 
 def _scores(node: Any) -> tuple[dict[int, float], int]:
@@ -176,19 +176,19 @@ def _scores(node: Any) -> tuple[dict[int, float], int]:
     return scores, count
 
 
-def _with_ragged_entries(inputs: Any, layout: Layout) -> Iterator[Layout]:
+def with_ragged_entries(inputs: Any, layout: Layout) -> Iterator[Layout]:
     """The layout, with the tensors of the batch that do not begin with the rows shared out among the rows."""
     rows, first_axis = layout.rows(inputs) or 1, [path for path, axis in layout.axes.items() if axis == 0]
     options = {
         path: possible_counts(inputs, first_axis, rows, len(leaf))
         for path, leaf in leaves(inputs[0], (0,), skips_samples=True)
-        if isinstance(leaf, Tensor) and _lengths(leaf)
+        if isinstance(leaf, Tensor) and _lengths(leaf) and len(leaf)
         # There may be as many images as rows by chance.
         if not any(path[: len(each)] == each for each in first_axis)
         or (path in first_axis and leaf.is_floating_point())
     }
     options = {path: counts for path, counts in options.items() if counts}
-    for choice in product(*options.values()) if options and first_axis else ():
+    for choice in islice(product(*options.values()), _MOST_RAGGED) if options and first_axis else ():
         yield Layout(layout.axes | dict.fromkeys(options, 0), dict(zip(options, choice, strict=True)))
 
 

@@ -4,14 +4,14 @@ from __future__ import annotations
 
 import logging
 import traceback
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from contextlib import closing
 from functools import cache, partial
 from typing import TypeVar
 
 from torch import nn
 
-from autobatch.data.layouts import structure_of
+from autobatch.data.layouts import Layout, structure_of
 from autobatch.data.micro_batches import Batch
 from autobatch.data.structure import name_of
 from autobatch.distributed.coordinator import Coordinator
@@ -60,7 +60,7 @@ class Analyses:
 
     @signals_held()
     @garbage_collection_paused()  # the traces are many objects, which each full collection would walk again
-    def make(self, batch: Batch, coordinator: Coordinator) -> Analysis:
+    def make(self, batch: Batch, coordinator: Coordinator, first_layouts: Sequence[Layout] = ()) -> Analysis:
         """Analyse on this rank alone. The model is reset, and everything else is left as it was."""
         self._count += 1
         release, failed = self._step.model.memory.release, Analysis(None, Reason("the analysis failed", False))
@@ -69,7 +69,7 @@ class Analyses:
                 retry_once(state.free_gradients, release)
                 retry_once(state.model.reset, release)
                 with coordinator.local_collectives(), uncompiled(), self._step.frugal():
-                    work = partial(analyse, self._step, batch.with_layout(None), state, first_row=self._count - 1)
+                    work = partial(analyse, self._step, batch.with_layout(None), state, self._count - 1, first_layouts)
                     # The user's split is followed in any case, and without an analysis a sum would be taken for a mean.
                     analysis = work() if batch.splitter.split else _unless_it_fails(work, failed)()
                 analysis.chunkable = _unless_it_fails(analysis.chunkable, {})

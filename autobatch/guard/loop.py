@@ -221,7 +221,9 @@ class Guard:
         is_fatal = (
             isinstance(error, AutobatchError) or cause_of(error) is Cause.DEVICE_LOST or is_lost_connection(error)
         )
-        return is_tentative and isinstance(error, _SYMPTOMS_OF_SPLITTING) and not is_fatal
+        if is_fatal or not isinstance(error, _SYMPTOMS_OF_SPLITTING):
+            return False
+        return is_tentative or (order.micro_batches > 1 and bool(progress.other_layouts()))
 
     def _skip(self, progress: Progress, limits: Any) -> None:
         if progress.is_unfit:

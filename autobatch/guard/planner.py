@@ -208,7 +208,8 @@ class Planner:
     def _analysis(self, progress: Progress, coordinator: Coordinator) -> None:
         self._recall_analysis(progress)
         if progress.analysis is None:
-            analysis, progress.needs_reset = self.analyses.make(progress.batch, coordinator), True
+            analysis = self.analyses.make(progress.batch, coordinator, progress.layouts_to_try or ())
+            progress.needs_reset = True
             progress.analyses_made += 1
             if analysis.reason is not None:
                 logger.info("Gradient accumulation is not known to be exact, because %s.", analysis.reason.text)
@@ -313,6 +314,9 @@ class Planner:
             progress.analysis, progress.analyses_made = None, progress.analyses_made or 1
         elif issubclass(kind, LongerInput) and progress.analysis:
             progress.analysis.runs_longer_calls_whole, progress.again = True, plan
+        elif plan.micro_batch_size and not is_recomputation and (layouts := progress.other_layouts()):
+            progress.analysis, progress.analyses_made = None, progress.analyses_made or 1
+            progress.layouts_to_try = layouts
         elif plan.micro_batch_size and plan.is_exact and not is_recomputation:
             self._refuse(progress, failure.message.splitlines()[0][:300])
             self._refusal, self._pause = progress.refusal or "", self._next_pause

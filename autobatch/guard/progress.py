@@ -6,6 +6,7 @@ import logging
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
+from autobatch.data.layouts import Layout, with_ragged_entries
 from autobatch.data.micro_batches import Batch
 from autobatch.report import Trial
 from autobatch.strategies.analysis.judge import Analysis
@@ -22,6 +23,7 @@ class Progress:
     batch: Batch
     analysis: Analysis | None = None
     analyses_made: int = 0
+    layouts_to_try: list[Layout] | None = None  # first, because micro-batches of the one in use have failed
     refusal: str | None = None  # why gradient accumulation turned out not to be exact for this batch
     split_error: str | None = None  # what the step raised when the batch was split as a last resort
     unsuitable: str | None = None  # why an exact strategy was given up, where that was not for lack of memory
@@ -45,6 +47,13 @@ class Progress:
     @property
     def tries_chunks_first(self) -> bool:
         return self.reason is None and self.analysis is not None and self.analysis.tries_chunks_first
+
+    def other_layouts(self) -> list[Layout]:
+        """If the one in use gives each row one image, say: those that share them out unevenly. They are tried once."""
+        layout = self.analysis.layout if self.analysis and self.analysis.fills_a_mask else None
+        if layout is None or layout.ragged or self.reason is not None or self.layouts_to_try is not None:
+            return []
+        return list(with_ragged_entries(self.batch.inputs, layout))
 
     def plans_after(self, plans: list[Plan], plan: Plan) -> list[Plan]:
         return [each for each in plans if self._position(each) > self._position(plan)]

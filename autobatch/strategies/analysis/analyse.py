@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Collection
+from collections.abc import Collection, Sequence
 from functools import partial
 from itertools import islice
 
@@ -33,10 +33,16 @@ from autobatch.strategies.analysis.values import Evidence, Reason
 _MOST_LAYOUTS, _MOST_ROWS_TRIED = 64, 4
 
 
-def analyse(step: Step, batch: Batch, state: SavedState, *, first_row: int = 0) -> Analysis:
+def analyse(
+    step: Step, batch: Batch, state: SavedState, first_row: int, first_layouts: Sequence[layouts.Layout]
+) -> Analysis:
     """Try the likeliest layouts until one is seen to be right. The caller restores `state` afterwards."""
     if batch.splitter.split is not None:
         return _try_layout(step, batch, state, first_row)
+    for layout in first_layouts:
+        if (analysis := _try_layout(step, batch.with_layout(layout), state, first_row)).reason is None:
+            return analysis
+        state.restore(all_variables=True)
     tried: list[Analysis] = []
     for layout in islice(layouts.candidates(batch.inputs), _MOST_LAYOUTS):
         if any(rules_out(each, layout, batch) for each in tried):

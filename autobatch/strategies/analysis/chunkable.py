@@ -161,6 +161,8 @@ def _chunking(
     ops, returned = flow.large.ops[large.start : large.stop], _returned(large)
     if any(_may_be_counted(few, more, flow) for few, more in zip(flow.small.ops[small.start :], ops, strict=False)):
         return None
+    if flow.fills_a_mask(ops):  # each chunk would get an equal share of the images
+        return None
     # A hook may carry a tensor out, and would see only the last chunk of it.
     made = (ref.id for op in ops for ref in op.outputs if ref.id not in returned)
     has_escaped = any(

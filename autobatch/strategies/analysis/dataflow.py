@@ -220,6 +220,16 @@ class Dataflow:
         is_zero = "zero" in name or (not pair.inputs and bool(large) and not any(large))
         return Value(Kind.SHARED, is_zero=is_zero)
 
+    def fills_a_mask(self, ops: Iterable[Op]) -> bool:
+        """Whether rows go to a mask's places in order, as images go to their tokens. Other rows may have more."""
+        for op in (each for each in ops if each.name in ("masked_scatter", "index_put", "_index_put_impl")):
+            _, *indices, source = (ref for _, ref in op.inputs())
+            value, has_mask = self.values.get(source.id, SHARED), any(ref.dtype == torch.bool for ref in indices)
+            is_put_back = value.is_ragged and op.name != "masked_scatter"  # as in `y[mask] = f(x[mask])`
+            if has_mask and value.kind is Kind.ROWS and not is_put_back:
+                return True
+        return False
+
     def caught_error(self) -> Reason | None:
         """A statistic of a few rows may be refused, as a singular covariance is, where that of all rows is not."""
         for identity, site in self.large.raised_on.items():

@@ -68,6 +68,7 @@ class Analysis:
     has_finished: bool = False  # whether the step ran to its end on a few rows of this layout
     is_out_of_memory: bool = False
     saves_little: bool = False  # because nearly all the work is on entries of the batch that stay whole
+    fills_a_mask: bool = False  # so another batch's items may belong to its rows in another way
     changes_state: bool = False
     is_of_first_call: bool = False  # which does something to the whole batch that later calls will not
     ignores_padding: bool = False
@@ -213,6 +214,7 @@ def _read(runner: Runner, small: Run, large: Run, batch: Batch, sizes: Sizes) ->
     if any(each.is_from_python for each in denominators):
         reader.reasons += flow.mixed_counts
     ops = large.trace.ops
+    analysis.fills_a_mask = flow.fills_a_mask(ops)
     hidden = {op.key for op in ops if op.is_compiled}
     needed = [each.divisor.key for each in denominators if not each.is_by_rows] + [
         each.large.key for each in flow.exports

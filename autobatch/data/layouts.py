@@ -123,7 +123,9 @@ def _short_axes_in(entry: Any, root: Path) -> set[ShortAxis]:
 
 def _has_row_numbers(leaf: Any, rows: int) -> bool:
     """Whether a column has only whole numbers up to `rows`, and reaches the later rows, as a mask's ones do not."""
-    if not (isinstance(leaf, Tensor) and len(_lengths(leaf)) in (1, 2) and len(leaf) > 1 and not leaf.is_complex()):
+    if not (isinstance(leaf, Tensor) and len(_lengths(leaf)) in (1, 2) and len(leaf) > 1):
+        return False
+    if leaf.is_complex() or leaf.is_quantized or leaf.is_meta:
         return False
     last = leaf.detach()[(slice(-_MOST_SAMPLED, None),) * leaf.ndim].cpu().double()
     is_row_number = (last % 1 == 0) & (last >= 0) & (last <= rows)

@@ -159,3 +159,13 @@ def test_a_time_first_lstm_is_chunked_although_its_workspace_outweighs_its_rows(
     step(batch)
     assert (step.strategy, step.micro_batch_size) == ("chunk", 3)
     assert_within_rounding(gradients(model), gradients(plain), 1e-4)
+
+
+@pytest.mark.parametrize("options", [{"device": "meta"}, {"dtype": torch.cfloat}], ids=["meta", "complex"])
+def test_an_entry_that_can_hold_no_row_numbers_does_not_stop_chunking(options):
+    model, batch = nn.Sequential(nn.Linear(4, 4), nn.Tanh()), (torch.randn(12, 4), torch.ones(5, **options))
+    (plain := copy.deepcopy(model))(batch[0]).std().backward()
+    step = autobatch.train_step(model, micro_batch_size=3)(lambda batch: model(batch[0]).std())
+    step(batch)
+    assert step.strategy == "chunk"
+    assert_within_rounding(gradients(model), gradients(plain))

@@ -4,7 +4,8 @@ from __future__ import annotations
 
 from collections import Counter
 from collections.abc import Iterable, Iterator
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
+from contextvars import ContextVar
 from typing import Any
 
 from torch import Tensor
@@ -21,6 +22,8 @@ from autobatch.strategies.unwatched import except_in
 from autobatch.torch_internals import EagerOperatorMode, name_of_operator, named_arguments
 
 _SELECTIONS = ("index", "masked_select", "nonzero")
+# A guarded step that the watched one calls may split its rows further.
+_innermost_rows: ContextVar[int] = ContextVar("innermost_rows")
 
 
 class Observer:
@@ -60,14 +63,13 @@ class Observer:
     @contextmanager
     def watching(self, rows: int = 0, caller: Site | None = None) -> Iterator[None]:
         """Raises `NotExact` at the end if this pass went another way than the analysis, or than the first pass."""
-        if self._expected is None and not self._wanted:
-            self.readings.append({})
-            yield
-            return
         self._calls, self._found, self._path = Counter[tuple[Site, str]](), dict[Reading, Any](), list[Any]()
         self._has_selected_nothing, self._caller, self._forms = False, caller, set[Form]()
         self._rows, self._has_rows = rows, dict[tuple[Site, str], bool]()
-        with EagerOperatorMode(self._run, sees_shards=True):
+        with ExitStack() as stack:
+            stack.callback(_innermost_rows.reset, _innermost_rows.set(rows))
+            if self._expected is not None or self._wanted:
+                stack.enter_context(EagerOperatorMode(self._run, sees_shards=True))
             yield
         index = len(self.readings)
         self._counts[index] = self._end_pass()
@@ -155,7 +157,7 @@ class Observer:
         """One call at each line is enough, since torch's own layers may make further ones for other strides."""
         if (axis := expected.row_axes.get((None if site == self._caller else site, name))) is not None:
             output = tensors_among(result)[0]
-            has_rows = not output.is_nested and output.shape[axis : axis + 1] == (self._rows,)
+            has_rows = not output.is_nested and output.shape[axis : axis + 1] == (_innermost_rows.get(self._rows),)
             self._has_rows[site, name] = has_rows or self._has_rows.get((site, name), False)
 
     def _check(self, expected: Expected) -> None:

@@ -100,6 +100,30 @@ def test_a_step_that_calls_another_is_exact_when_both_are_short_of_memory(finish
     assert [each for each in messages if not each.startswith("Ran out of memory")] == []
 
 
+@pytest.mark.parametrize(("reduce", "strategy"), [(torch.mean, "accumulate"), (torch.std, "chunk")])
+def test_it_may_split_the_rows_of_a_micro_batch_or_a_chunk_further(reduce, strategy):
+    class Distilled(nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.student, self.teacher = mlp(), mlp().requires_grad_(False)
+
+        def targets(self, inputs):
+            return self.teacher(inputs).tanh()
+
+        def forward(self, inputs, targets):
+            return self.student(inputs) - targets(inputs)
+
+    model, inputs = Distilled(), batch_of(24)[0]
+    plain, targets = copy.deepcopy(model), autobatch.infer_step(model.teacher)(model.targets)
+    step = autobatch.train_step(model)(lambda batch: reduce(model(batch, targets).square()))
+    with inject_oom(model.student[0], above=7) as outer, inject_oom(model.teacher[0], above=3) as inner:
+        step(inputs)
+    reduce(plain(inputs, plain.targets).square()).backward()
+    assert (bool(outer.fired), bool(inner.fired)) == (True, True)
+    assert (step.strategy, targets.strategy) == (strategy, "accumulate")
+    assert_within_rounding(gradients(model.student), gradients(plain.student))
+
+
 @pytest.mark.parametrize("method", ["__call__", "generate"])
 def test_a_hugging_face_model_is_called_with_keywords_alone(method):
     model = language_model("gpt2", 16, n_layer=1, n_embd=16, n_head=2, vocab_size=50).model.eval()

@@ -6,7 +6,8 @@ import logging
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
-from autobatch.data.layouts import Layout, with_ragged_entries
+from autobatch.data.candidates import with_ragged_entries
+from autobatch.data.layouts import Layout
 from autobatch.data.micro_batches import Batch
 from autobatch.report import Trial
 from autobatch.strategies.analysis.judge import Analysis

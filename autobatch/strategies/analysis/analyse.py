@@ -8,7 +8,8 @@ from itertools import islice
 
 from torch import nn
 
-from autobatch.data import layouts
+from autobatch.data.candidates import candidates
+from autobatch.data.layouts import Layout
 from autobatch.data.micro_batches import Batch
 from autobatch.recovery.attempt import retry_once
 from autobatch.recovery.oom import is_oom
@@ -33,9 +34,7 @@ from autobatch.strategies.analysis.values import Evidence, Reason
 _MOST_LAYOUTS, _MOST_ROWS_TRIED = 64, 4
 
 
-def analyse(
-    step: Step, batch: Batch, state: SavedState, first_row: int, first_layouts: Sequence[layouts.Layout]
-) -> Analysis:
+def analyse(step: Step, batch: Batch, state: SavedState, first_row: int, first_layouts: Sequence[Layout]) -> Analysis:
     """Try the likeliest layouts until one is seen to be right. The caller restores `state` afterwards."""
     if batch.splitter.split is not None:
         return _try_layout(step, batch, state, first_row)
@@ -44,7 +43,7 @@ def analyse(
             return analysis
         state.restore(all_variables=True)
     tried: list[Analysis] = []
-    for layout in islice(layouts.candidates(batch.inputs), _MOST_LAYOUTS):
+    for layout in islice(candidates(batch.inputs), _MOST_LAYOUTS):
         if any(rules_out(each, layout, batch) for each in tried):
             continue
         tried.append(last := _try_layout(step, batch.with_layout(layout), state, first_row))

@@ -11,7 +11,7 @@ import torch
 from torch import nn
 from torch.nn.utils.rnn import PackedSequence
 
-from autobatch.data import layouts
+from autobatch.data.layouts import Layout
 from autobatch.data.micro_batches import Batch
 from autobatch.data.structure import Path, is_array, leaves, name_of_input
 from autobatch.state.saved import SavedState
@@ -50,7 +50,7 @@ _LITTLE = 0.1
 class Analysis:
     """What is known about a step. If there is no `reason`, gradient accumulation gives the whole batch's result."""
 
-    layout: layouts.Layout | None
+    layout: Layout | None
     reason: Reason | None
     loss: Rule = field(default_factory=lambda: Rule("guess"))
     output: Rule = field(default_factory=lambda: Rule("guess"))

@@ -9,9 +9,9 @@ from typing import Any
 
 from torch import Tensor
 
-from autobatch.data.layouts import MOST_FIELDS, Axes, Layout, axis_lengths, structure_of
+from autobatch.data.layouts import Axes, Layout, axis_lengths, fields_of, structure_of
 from autobatch.data.ragged import possible_counts
-from autobatch.data.structure import Path, children, is_sequence, leaves
+from autobatch.data.structure import Path, is_sequence, leaves
 
 _MOST_COMBINATIONS, _MOST_RAGGED = 256, 6
 
@@ -30,7 +30,7 @@ def candidates(inputs: Any) -> Iterator[Layout]:
 def _scores(node: Any) -> tuple[dict[int, float], int]:
     """How likely each length is to be that of the rows, and how many arrays and long lists there are."""
     scores: dict[int, float] = defaultdict(float)
-    entries = None if is_sequence(node) and len(node) > MOST_FIELDS else children(node)
+    entries = fields_of(node)
     if entries is None:
         for axis, length in enumerate(axis_lengths(node)[:3]):
             scores[length] += 1 / 4**axis
@@ -79,7 +79,7 @@ def _options_of_fields(others: Any, rows: int) -> list[list[Axes]]:
 
 def _options(node: Any, rows: int, path: Path) -> list[Axes]:
     whole: list[Axes] = [{path: axis} for axis, length in enumerate(axis_lengths(node)) if length == rows]
-    entries = None if is_sequence(node) and len(node) > MOST_FIELDS else children(node)
+    entries = fields_of(node)
     if not entries:
         each_item: list[Axes] = [{(*path, i): 0 for i in range(len(node))}] if _rows_of_items(node) == rows else []
         return [*whole, *each_item, {}]

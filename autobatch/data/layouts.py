@@ -25,7 +25,7 @@ from autobatch.data.structure import (
     select_rows,
 )
 
-MOST_FIELDS = 16  # a longer list holds samples
+_MOST_FIELDS = 16  # a longer list holds samples
 _MOST_SAMPLED = 64
 # Which paths have rows, and on which axis.
 Axes = dict[Path, int]
@@ -164,6 +164,11 @@ def structure_of(node: Any) -> object:
     return tuple((key, structure_of(child)) for key, child in entries.items())
 
 
+def fields_of(node: Any) -> dict[Any, Any] | None:
+    """The entries of a container, unless it is a list so long that it must hold samples."""
+    return None if is_sequence(node) and len(node) > _MOST_FIELDS else children(node)
+
+
 def axis_lengths(node: Any) -> tuple[int, ...]:
     """The lengths of the axes along which this entry could be split."""
     if is_array(node):
@@ -175,5 +180,5 @@ def axis_lengths(node: Any) -> tuple[int, ...]:
 
 
 def _is_uniform(items: Any) -> bool:
-    kinds = {(type(each), getattr(each, "ndim", 0), str(getattr(each, "dtype", ""))) for each in items[:MOST_FIELDS]}
+    kinds = {(type(each), getattr(each, "ndim", 0), str(getattr(each, "dtype", ""))) for each in items[:_MOST_FIELDS]}
     return len({kind for kind in kinds if kind[0] not in (type(None), int)}) <= 1 and len(items) > 0

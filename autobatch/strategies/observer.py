@@ -157,7 +157,8 @@ class Observer:
         """One call at each line is enough, since torch's own layers may make further ones for other strides."""
         if (axis := expected.row_axes.get((None if site == self._caller else site, name))) is not None:
             output = tensors_among(result)[0]
-            has_rows = not output.is_nested and output.shape[axis : axis + 1] == (_innermost_rows.get(self._rows),)
+            rows = _innermost_rows.get(self._rows)  # autograd's own threads may not see the variable
+            has_rows = not output.is_nested and output.shape[axis : axis + 1] == (rows,)
             self._has_rows[site, name] = has_rows or self._has_rows.get((site, name), False)
 
     def _check(self, expected: Expected) -> None:

@@ -10,6 +10,7 @@ from autobatch.memory.forecast import Curve, Forecast
 from autobatch.recovery.oom import Cause
 from autobatch.search.controller import Controller, Outcome, Request
 from autobatch.search.draws import fix_dearest_draw
+from autobatch.search.new_state import put_back_new_state
 from autobatch.search.trial import Measurement, TrialRunner
 from autobatch.settings import SearchSettings
 
@@ -63,6 +64,7 @@ class Descent:
             if stops_at_forecast and measurement.first_step_size:
                 return measurement
             runner.run(measurement)
+            put_back_new_state(runner)
             is_first = not self.controller.outcomes and runner.before_draw is None
             if is_first and measurement.generators_after is not None and fix_dearest_draw(runner, measurement):
                 runner.measurements.pop()

@@ -26,16 +26,16 @@ from autobatch.memory import host
 from autobatch.report import Report
 from autobatch.search.cache import Cache, key_of
 from autobatch.search.constraints import avoid_last_batch_of_one, first_that_passes, largest_divisor
-from autobatch.search.controller import Request
 from autobatch.search.datasets import datasets_as_found, loaders_in
 from autobatch.search.descent import Answer, descend_alone, limit_of
 from autobatch.search.leftovers import Leftovers
+from autobatch.search.new_state import put_back_new_state
 from autobatch.search.reporting import build_report, nothing_fits
 from autobatch.search.session import Session, open_session
 from autobatch.search.shortfall import forecast_from_shapes
 from autobatch.search.timing import find_fastest
 from autobatch.search.together import descend_on_all_ranks, run_together
-from autobatch.search.trial import Measurement, TrialRunner
+from autobatch.search.trial import TrialRunner
 from autobatch.settings import SearchSettings
 from autobatch.state.reachable import objects_near
 from autobatch.state.variables import SavedVariables
@@ -78,8 +78,10 @@ def search(step: UndecoratedStep, loader: Any, settings: SearchSettings, lengths
         if session.state.copy_on_write.tensors and (settings.start or settings.cache):
             # Writes in compiled code are not seen, and a probe runs eagerly.
             with coordinator.local_collectives(), suppress(NeedsOtherRanks):
-                runner.run(Measurement(Request(min(max(settings.smallest_batch_size, 2), source.count), is_probe=True)))
+                runner.run_smallest()
         report = _cached_or_searched(runner, settings, coordinator, dividing)
+        with coordinator.local_collectives():
+            put_back_new_state(runner)
         runner.keep_only_graphs_for(report.batch_size)
         session.display.finished(report.batch_size)
         leftovers.note_tensors(session.state)

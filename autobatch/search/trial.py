@@ -110,6 +110,10 @@ class TrialRunner:
         )
         return measurement
 
+    def run_smallest(self) -> Measurement:
+        """A probe on this rank alone. One row would break BatchNorm."""
+        return self.run(Measurement(Request(min(max(self._smallest_batch_size, 2), self.source.count), is_probe=True)))
+
     def _may_retry(self, error: BaseException) -> bool:
         """Whether the error may mean that the size being tried is too large."""
         cause, earlier, batch_size = cause_of(error), self.measurements[:-1], self.measurements[-1].request.batch_size

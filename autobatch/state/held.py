@@ -13,7 +13,7 @@ from autobatch.memory.storages import bytes_of, is_in_shared_memory, is_leaf, sh
 from autobatch.state.containers import MOST_ITEMS, container_class, length_of, values_of
 from autobatch.state.inventory import Inventory, own_attributes_of
 from autobatch.state.objects import CODE, COLLECTIONS, is_followed
-from autobatch.state.reachable import referents_of, vars_of
+from autobatch.state.reachable import objects_near, referents_of, vars_of
 from autobatch.state.variables import SavedVariables
 from autobatch.torch_internals import version_of
 
@@ -46,40 +46,53 @@ class HeldTensors:
     """The tensors in the objects, containers and variables below the modules and the `roots`.
 
     Users keep logs and counters of the trials in such places too, so a holder is put back only if one of its tensors
-    has been written to or replaced. The caller backs up the contents of `tensors`: those that are small or have a
-    weight's shape. Any other is likely to be data.
+    has been written to or replaced, or if it `is_state`. The caller backs up the contents of `tensors`: those that are
+    small or have a weight's shape. Any other is likely to be data.
     """
 
     def __init__(self, inventory: Inventory, roots: Iterable[object]) -> None:
         buffers = (each for table in inventory.buffer_tables for each in table.values() if each is not None)
         weights = [each for each in (*inventory.parameters(), *buffers) if not is_lazy(each)]
-        shapes, self._most_items = {each.shape for each in weights}, max(len(weights), MOST_ITEMS)
+        shapes, most_items = {each.shape for each in weights}, max(len(weights), MOST_ITEMS)
         attributes = [each for module in inventory.modules for each in own_attributes_of(module).values()]
-        self._holders = [
-            (thing, SavedVariables.in_full([thing]), versions)
-            for thing, held in _walk([*roots, *attributes], self._most_items)
-            if (versions := _Versions(held)).tensors
-        ]
+        self.holders = [Holder(thing, held, most_items) for thing, held in _walk([*roots, *attributes], most_items)]
         self.tensors = [
             each
-            for _, _, versions in self._holders
-            for each in versions.tensors
+            for holder in self.holders
+            for each in holder.versions.tensors
             if (shape_of(each) in shapes or bytes_of([each]) <= _SMALL_BYTES) and not is_in_shared_memory(each)
         ]
 
     def written(self) -> list[Tensor]:
-        return [each for _, _, versions in self._holders for each in versions.written()]
+        return [each for holder in self.holders for each in holder.versions.written()]
 
     def restore(self) -> None:
-        changed = [saved for thing, saved, versions in self._holders if self._has_changed(thing, versions)]
-        for saved in changed:
-            saved.restore(only_results=False)
+        for holder in [each for each in self.holders if each.is_state or each.has_changed_a_tensor()]:
+            holder.saved.restore(only_results=False)
 
-    def _has_changed(self, thing: object, versions: _Versions) -> bool:
-        if versions.written():
+
+class Holder:
+    """An object, a container or a function, and what it held when the search began."""
+
+    def __init__(self, thing: object, held: list[object], most_items: int) -> None:
+        self._thing, self._held, self._most_items = thing, held, most_items
+        self.versions = _Versions(held)
+        self.saved = SavedVariables.in_full([thing]) if held else SavedVariables([thing])
+        self.is_state: bool | None = None  # whether later steps use the tensors that it gains, once that is known
+
+    def new_tensors(self) -> list[Tensor]:
+        """Those that it has gained, also inside new objects such as a copy of the model."""
+        before = set(map(id, self._held))
+        new = [each for each in _held_by(self._thing, self._most_items) if id(each) not in before]
+        return [each for each in objects_near(new) if issubclass(type(each), Tensor)]
+
+    def has_changed_a_tensor(self) -> bool:
+        if not self.versions.tensors:
+            return False
+        if self.versions.written():
             return True
-        before = {id(each): each for each in versions.tensors}
-        now = {id(each): each for each in _tensors_among(_held_by(thing, self._most_items))}
+        before = {id(each): each for each in self.versions.tensors}
+        now = {id(each): each for each in _tensors_among(_held_by(self._thing, self._most_items))}
         gone = {shape_of(before[key]) for key in before.keys() - now.keys()}
         return any(shape_of(now[key]) in gone for key in now.keys() - before.keys())
 

@@ -69,7 +69,7 @@ class SavedState:
     ) -> None:
         self.inventory, self.model, self.changing = inventory, inventory.model, changing
         self.variables, self.objects = variables or SavedVariables([]), objects
-        self.updates, self._held = updates, held
+        self.updates, self.held = updates, held
         self._optimizer_objects: list[OptimizerObjects] = []
         self.restore_generators = inventory.generators.save()
         self._are_gradients_freed = False
@@ -145,7 +145,7 @@ class SavedState:
         attributes.add(_values_in(inventory.tables_with_state))
         self._parameters += parameters_of(inventory.optimizers)
         attributes.add(self._parameters + (self.objects.tensors if self.objects else []))
-        attributes.add(self._held.tensors if self._held else [])
+        attributes.add(self.held.tensors if self.held else [])
         frozen = {id(each): each for each in attributes.tensors if not each.requires_grad and id(each) not in updated}
         frozen = {key: each for key, each in frozen.items() if not is_lazy(each) and each.numel() > SMALL_ELEMENTS}
         frozen = frozen if bytes_of(frozen.values()) > _SMALL_TOTAL_BYTES else {}
@@ -201,7 +201,7 @@ class SavedState:
 
     def written_without_copy(self) -> list[Tensor]:
         """Those of `held` that `restore` does not put back."""
-        written = self._held.written() if self._held else []
+        written = self.held.written() if self.held else []
         backups = self._backup, self.copy_on_write.backup
         return [x for x in written if not all(any(s in backup for backup in backups) for s in storages_of([x]))]
 
@@ -256,7 +256,7 @@ class SavedState:
         self._requires_grad.restore()
         for wrapper in self.model.wrappers:
             wrapper.helpers_restored()
-        for objects in filter(None, (*self._optimizer_objects, self._held, self.objects)):
+        for objects in filter(None, (*self._optimizer_objects, self.held, self.objects)):
             objects.restore()
         only_results = not (all_variables or had_hooks)  # a flag may say that the hooks are there
         self.variables.restore(only_results=only_results, changed=changed)

@@ -98,11 +98,11 @@ class SavedVariables:
         ]
 
     def changed_numbers(self) -> list[str]:
-        """Names for the numbers that have been replaced by others."""
+        """Names for the numbers that have replaced others, or `None`."""
         return [
             self._name_of(holder, key)
             for holder, key, old, new in self._changes()
-            if {type(old), type(new)} <= {int, float} and old != new
+            if type(new) in (int, float) and type(old) in (int, float, types.NoneType) and old != new
         ]
 
     def has_lost_an_object(self) -> bool:

@@ -11,9 +11,10 @@ from contextlib import suppress
 from dataclasses import dataclass
 from typing import Any
 
+from torch import Tensor
 from torch.nn.utils.rnn import PackedSequence
 
-from autobatch.data.structure import Path, children, is_array, is_sequence
+from autobatch.data.structure import Path, attribute_of, children, is_array, is_sequence
 from autobatch.errors import InvalidArgumentError
 
 Extents = dict[Path, tuple[int, ...]]
@@ -128,7 +129,7 @@ def cost_of(extents: Extents) -> int:
 
 
 def _measure(node: Any, path: Path, extents: Extents) -> None:
-    if getattr(node, "is_nested", None) is True:  # a nested tensor's rows differ in length, so take the mean
+    if isinstance(node, Tensor) and node.is_nested:  # its rows differ in length, so take the mean
         extents[path] = (node.size(0), -(-node.numel() // max(node.size(0), 1)))
     elif is_array(node):
         extents[path] = tuple(node.shape)
@@ -142,7 +143,7 @@ def _measure(node: Any, path: Path, extents: Extents) -> None:
     elif (entries := _fields(node)) is not None:
         for key, child in entries.items():
             _measure(child, (*path, key), extents)
-    elif isinstance(size := getattr(node, "size", None), tuple):  # a PIL image
+    elif isinstance(size := attribute_of(node, "size"), tuple):  # a PIL image
         extents[path] = size
 
 
@@ -160,6 +161,6 @@ def _fields(node: Any) -> dict[Any, Any] | None:
         return entries
     if isinstance(node, PackedSequence):
         return {"data": node.data}
-    if callable(to_dict := getattr(node, "to_dict", None)):  # a graph, a TensorDict, or a row of a data frame
+    if callable(to_dict := attribute_of(node, "to_dict")):  # a graph, a TensorDict, or a row of a data frame
         return children(to_dict())
     return {name: value for name, value in getattr(node, "__dict__", {}).items() if is_array(value)} or None

@@ -15,6 +15,7 @@ from autobatch.data import containers
 from autobatch.data.ragged import Counts
 from autobatch.data.structure import (
     Path,
+    attribute_of,
     children,
     is_array,
     is_sequence,
@@ -180,5 +181,5 @@ def axis_lengths(node: Any) -> tuple[int, ...]:
 
 
 def _is_uniform(items: Any) -> bool:
-    kinds = {(type(each), getattr(each, "ndim", 0), str(getattr(each, "dtype", ""))) for each in items[:_MOST_FIELDS]}
+    kinds = {(type(x), attribute_of(x, "ndim"), str(attribute_of(x, "dtype"))) for x in items[:_MOST_FIELDS]}
     return len({kind for kind in kinds if kind[0] not in (type(None), int)}) <= 1 and len(items) > 0

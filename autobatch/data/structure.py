@@ -9,6 +9,7 @@ import copy
 import dataclasses
 from collections import UserDict
 from collections.abc import Callable, Hashable, Iterator, Mapping, MutableMapping, Sequence
+from contextlib import suppress
 from typing import Any
 
 import torch
@@ -20,15 +21,24 @@ from autobatch.data.metadata import collated_rows, has_metadata_for_rows
 
 Path = tuple[Any, ...]
 _MANY_SAMPLES = 256
+_LENGTHS = (list.__len__, tuple.__len__)
+
+
+def attribute_of(node: object, name: str) -> Any:
+    """None if it has none. `__getattr__` is not asked, since a configuration's may raise or answer to any name."""
+    try:
+        return object.__getattribute__(node, name)
+    except AttributeError:
+        return None
 
 
 def is_array(node: object) -> bool:
-    return isinstance(node, Tensor) or (hasattr(node, "__array_interface__") and hasattr(node, "ndim"))
+    return isinstance(node, Tensor) or (hasattr(type(node), "ndim") and hasattr(type(node), "__array_interface__"))
 
 
 def is_sequence(node: object) -> bool:
-    """A list or a tuple whose items have no names."""
-    return isinstance(node, list | tuple) and not hasattr(node, "_fields")
+    """A list or a tuple whose items have no names, and whose length is their number."""
+    return getattr(kind := type(node), "__len__", None) in _LENGTHS and not hasattr(kind, "_fields")
 
 
 def children(node: Any) -> dict[Any, Any] | None:
@@ -39,7 +49,10 @@ def children(node: Any) -> dict[Any, Any] | None:
     if isinstance(node, Tensor | PackedSequence) or is_tensor_dict(node):
         return None
     if isinstance(node, Mapping):
-        return dict(node.items())
+        try:
+            return dict(node.items())
+        except Exception:  # such as a configuration with a missing value, which the step may never ask for
+            return None
     if isinstance(node, list | tuple):
         return dict(zip(node._fields, node, strict=True)) if hasattr(node, "_fields") else dict(enumerate(node))
     if dataclasses.is_dataclass(node) and not isinstance(node, type):
@@ -53,14 +66,7 @@ def rebuild(node: Any, entries: dict[Any, Any]) -> Any:
     if kind is dict or kind is tuple or kind is list:
         return entries if kind is dict else kind(entries.values())
     if isinstance(node, Mapping):
-        if not isinstance(node, MutableMapping):
-            return entries
-        rebuilt = copy.copy(node)
-        if isinstance(node, UserDict):
-            vars(rebuilt)["data"] = {}  # a subclass with its own __getstate__ may share this with its copy
-        for key, value in entries.items():
-            rebuilt[key] = value
-        return rebuilt
+        return _mapping_like(node, entries)
     if isinstance(node, list | tuple):
         return _sequence_like(node, list(entries.values()))
     rebuilt = copy.copy(node)
@@ -78,15 +84,34 @@ def select_rows(node: Any, rows: slice | list[int], axis: int = 0) -> Any:
     return tensor_like(node, node[(*[slice(None)] * axis, rows)])
 
 
+def _mapping_like(node: Mapping[Any, Any], entries: dict[Any, Any]) -> Any:
+    """One that is read-only stays itself if it holds these already, and otherwise becomes a dictionary."""
+    if isinstance(node, MutableMapping):
+        with suppress(Exception):  # a frozen one refuses with an error of its own choice
+            rebuilt = copy.copy(node)
+            if isinstance(node, UserDict):
+                vars(rebuilt)["data"] = {}  # a subclass with its own __getstate__ may share this with its copy
+            for key, value in entries.items():
+                rebuilt[key] = value
+            return rebuilt
+    return node if _contents(node) == _contents(entries) else entries
+
+
+def _contents(node: Any) -> list[tuple[Path, object]]:
+    return [(path, leaf if isinstance(leaf, list | str | int | float) else id(leaf)) for path, leaf in leaves(node)]
+
+
 def _sequence_like(node: Any, items: Sequence[Any]) -> Any:
     """A list or a tuple of these items, with the class and attributes of `node`."""
-    if not hasattr(node, "__dict__"):
-        return type(node)(*items) if hasattr(node, "_fields") else type(node)(items)
+    attributes = attribute_of(node, "__dict__")
+    if attributes is None and not (isinstance(node, tuple) and hasattr(type(node), "__slots__")):
+        return type(node)(items)
     # A subclass's own constructor may take other arguments.
     rebuilt: Any = tuple.__new__(type(node), items) if isinstance(node, tuple) else list.__new__(type(node))
     if isinstance(rebuilt, list):
         list.extend(rebuilt, items)
-    vars(rebuilt).update(vars(node))
+    if attributes:
+        vars(rebuilt).update(attributes)
     return rebuilt
 
 

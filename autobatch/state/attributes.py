@@ -109,7 +109,7 @@ class SavedAttributes:
                 elif kind is not tuple:
                     self.long.append(value)
                     self._lengths += [] if kind is set else [(value, len(value))]
-            elif isinstance(value, Tensor):
+            elif issubclass(kind, Tensor):
                 seen[id(value)] = value
                 self._add_tensor(value)
             elif is_ndarray(value):

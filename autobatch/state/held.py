@@ -84,7 +84,7 @@ class Holder:
         """Those that it has gained, also inside new objects such as a copy of the model."""
         before = set(map(id, self._held))
         new = [each for each in _held_by(self._thing, self._most_items) if id(each) not in before]
-        return [each for each in objects_near(new) if issubclass(type(each), Tensor)]
+        return [each for each in objects_near(new) if isinstance(each, Tensor)]
 
     def has_changed_a_tensor(self) -> bool:
         if not self.versions.tensors:
@@ -125,7 +125,7 @@ def _held_by(thing: Any, most_items: int, depth: int = _CONTAINER_DEPTH) -> Iter
     if container_class(thing):
         values: Iterable[object] = values_of(thing) if length_of(thing) <= most_items else ()
     elif isinstance(thing, tuple):
-        values = thing if len(thing) <= most_items else ()
+        values = thing if tuple.__len__(thing) <= most_items else ()
     else:
         values = vars(thing).values() if isinstance(thing, type) else referents_of(thing)
     for value in values:

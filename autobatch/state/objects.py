@@ -16,6 +16,7 @@ from torch.amp import GradScaler
 from torch.optim import Optimizer
 from torch.optim.lr_scheduler import LRScheduler
 
+from autobatch.data.structure import is_sequence
 from autobatch.memory.storages import bytes_of, is_in_shared_memory, storages_of
 from autobatch.state.arrays import SavedArrays, has_own_memory, is_ndarray
 from autobatch.state.containers import CONTAINERS, MOST_ITEMS, affordable, container_class, length_of
@@ -195,7 +196,7 @@ def _things_below(node: _Node, *, follows_functions: bool) -> list[Any]:
         things += methods_of(type(thing), "forward")  # type: ignore[arg-type]
     elif isinstance(thing, type):
         things = [each for each in vars(thing).values() if not callable(each)]
-    elif node.is_in_batch and isinstance(thing, list | tuple):  # all of its samples, however many
+    elif node.is_in_batch and is_sequence(thing):  # all of its samples, however many
         things = [] if thing and isinstance(thing[0], int | float) and type(thing[0]) is type(thing[-1]) else [*thing]
     else:
         things = list(referents_of(thing))

@@ -71,7 +71,7 @@ def referents_of(thing: Any) -> Iterable[object]:
 
 
 def _is_empty(value: object) -> bool:
-    return isinstance(value, dict | set) and not value
+    return type(value) in CONTAINERS and not value
 
 
 def is_users(kind: type) -> bool:

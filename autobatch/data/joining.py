@@ -2,6 +2,9 @@
 
 from __future__ import annotations
 
+import functools
+import math
+import operator
 from collections.abc import Sequence
 from itertools import chain
 from typing import Any
@@ -14,15 +17,34 @@ from autobatch.data.structure import Path, children, is_array, is_sequence, name
 from autobatch.errors import InvalidArgumentError
 
 
-def join(outputs: Sequence[Any], rows: Sequence[int], shares: Sequence[float] | None = None, path: Path = ()) -> Any:
+def join(
+    outputs: Sequence[Any],
+    rows: Sequence[int],
+    shares: Sequence[float] | None = None,
+    path: Path = (),
+    *,
+    is_training: bool = False,
+    may_have_rows: bool = True,
+) -> Any:
     """What has a row for each sample is concatenated. Floats are averaged by `shares`, integers are added up, and
-    a boolean holds if it does for every micro-batch."""
+    a boolean holds if it does for every micro-batch.
+
+    An array with no rows counts as such numbers only in training, where it is for a log and not worth ending the run.
+    """
     first = outputs[0]
     if len(outputs) == 1:
         return first
     shares = shares or [count / sum(rows) for count in rows]
+    if isinstance(first, Tensor) and first.is_nested:  # `torch.cat` cannot join these along their rows
+        return torch.nested.as_nested_tensor([row for each in outputs for row in each.unbind()], layout=first.layout)
     if is_array(first) and first.ndim:
-        return _concatenate(outputs, rows, path)
+        if may_have_rows and (axis := _row_axis(outputs, rows)) is not None:
+            return _concatenate(outputs, rows, axis, path)
+        if _are_one_array(outputs):
+            return first
+        shapes = [tuple(output.shape) for output in outputs]
+        if len(set(shapes)) > 1 or not (is_training or math.prod(first.shape) == 1):
+            raise _cannot_join(path, f"has no dimension for the rows: {list(rows)} rows gave shapes {shapes}")
     if is_array(first) or isinstance(first, int | float):
         return _combine_numbers(outputs, shares)
     if is_sequence(first) and _holds_samples(outputs, rows):
@@ -30,9 +52,8 @@ def join(outputs: Sequence[Any], rows: Sequence[int], shares: Sequence[float] | 
     if (entries := children(first)) is not None:
         each = [children(output) or {} for output in outputs]
         if all(other.keys() == entries.keys() for other in each):
-            return rebuild(
-                first, {key: join([one[key] for one in each], rows, shares, (*path, key)) for key in entries}
-            )
+            join_entry = functools.partial(join, rows=rows, shares=shares, is_training=is_training)
+            return rebuild(first, {key: join_entry([one[key] for one in each], path=(*path, key)) for key in entries})
     elif all(output is first or are_equal(output, first) for output in outputs):
         return first
     elif type(first).__module__.startswith("transformers.") and "Cache" in type(first).__name__:
@@ -61,30 +82,34 @@ def _combine_numbers(outputs: Sequence[Any], shares: Sequence[float]) -> Any:
     first = outputs[0]
     kind = str(getattr(first, "dtype", type(first)))
     if "bool" in kind:
-        return next((output for output in outputs if not output), first)
+        return functools.reduce(operator.and_, outputs)
     if "int" in kind:
         return sum(outputs[1:], first)
     terms = [output * share for output, share in zip(outputs, shares, strict=True) if share]
     return sum(terms[1:], terms[0])
 
 
-def _concatenate(outputs: Sequence[Any], rows: Sequence[int], path: Path) -> Any:
-    first = outputs[0]
-    if isinstance(first, Tensor) and first.is_nested:  # `torch.cat` cannot join these along their rows
-        return torch.nested.as_nested_tensor([row for each in outputs for row in each.unbind()], layout=first.layout)
+def _row_axis(outputs: Sequence[Any], rows: Sequence[int]) -> int | None:
+    """The first axis that has the rows or, failing that, 0 if it has equally many items for each."""
     shapes = [tuple(output.shape) for output in outputs]
-    has_rows = [
-        axis for axis in range(first.ndim) if [shape[axis : axis + 1] for shape in shapes] == [(n,) for n in rows]
-    ]
-    if not has_rows and len(set(shapes)) == 1 and all(bool((output == first).all()) for output in outputs):
-        return first
-    axis = has_rows[0] if has_rows else 0
-    is_multiple = all(shape[0] * rows[0] == shapes[0][0] * count for shape, count in zip(shapes, rows, strict=True))
-    if not has_rows and not (is_multiple and shapes[0][0] % rows[0] == 0):
-        raise _cannot_join(path, f"has no dimension for the rows: {list(rows)} rows gave shapes {shapes}")
+    for axis in range(outputs[0].ndim):
+        if [shape[axis : axis + 1] for shape in shapes] == [(count,) for count in rows]:
+            return axis
+    items = shapes[0][0] // rows[0]
+    is_multiple = [shape[:1] for shape in shapes] == [(items * count,) for count in rows]
+    return 0 if is_multiple and not _are_one_array(outputs) else None
+
+
+def _are_one_array(outputs: Sequence[Any]) -> bool:
+    first = outputs[0]
+    return all(output.shape == first.shape and bool((output == first).all()) for output in outputs)
+
+
+def _concatenate(outputs: Sequence[Any], rows: Sequence[int], axis: int, path: Path) -> Any:
+    shapes = [tuple(output.shape) for output in outputs]
     if len({shape[:axis] + shape[axis + 1 :] for shape in shapes}) > 1:
         raise _cannot_join(path, f"differs in more than its rows: the micro-batches gave shapes {shapes}")
-    if isinstance(first, Tensor):
+    if isinstance(outputs[0], Tensor):
         return concatenated(outputs, rows, axis)
     import numpy
 

@@ -142,7 +142,7 @@ class Guard:
         if len(done) == 1:
             return outputs[0].output
         real = [index for index, part in enumerate(done) if not part.is_padding]
-        joiner = Joiner([done[index].rows for index in real], [])
+        joiner = Joiner([done[index].rows for index in real], [], is_training=step.is_training)
         return joiner.join([outputs[index].output for index in real], Rule("guess"))
 
     def _start_over(self, batch: Batch, state: SavedState) -> None:

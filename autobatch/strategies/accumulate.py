@@ -82,7 +82,7 @@ def accumulate(
     observer.check_divisors(rows)
     shares.finish(readings)
     inputs.backward()
-    joiner = Joiner(rows, readings, shares.used[:real], step.pad_value, is_checked)
+    joiner = Joiner(rows, readings, shares.used[:real], step.pad_value, is_checked, step.is_training)
     return join(step, outputs[:real], analysis.output, joiner), shares
 
 

@@ -31,6 +31,7 @@ class Rule:
     kind: str | None = None  # of the output that was seen, as `kind_of` names it
     denominators: frozenset[Denominator] = frozenset()
     has_constant: bool = False
+    may_have_rows: bool = True  # for a guess: False if its shape was seen to be the same for any rows
     only_value: object = None  # if the rule was seen to hold for no other
     origins: frozenset[Reading] = frozenset()  # it holds for any value all the same, if that is one of these
     fields: dict[Any, Rule] = field(default_factory=dict)
@@ -57,6 +58,7 @@ class Joiner:
     shares: Sequence[float] | None = None
     pad_value: float | None = None
     is_checked: bool = True
+    is_training: bool = False
 
     def weights(self, rule: Rule) -> list[float]:
         """By what each micro-batch's mean counts in the whole batch's."""
@@ -90,7 +92,10 @@ class Joiner:
         except NotExact:
             if self.is_checked:
                 raise
-        return joining.join(outputs, self.rows, self.shares, path)
+        may_have_rows = rule.may_have_rows and rule.how not in ("sum", "mean", "max", "min")
+        return joining.join(
+            outputs, self.rows, self.shares, path, is_training=self.is_training, may_have_rows=may_have_rows
+        )
 
     def _join(self, outputs: Sequence[Any], rule: Rule, path: Path) -> Any:
         first = outputs[0]

@@ -139,7 +139,7 @@ class OutputReader:
         else:
             self.is_per_row &= has_rows
             self.reasons.append(value.reason or Reason(f"{name} cannot be put together from its parts"))
-        return Rule("cat", axis) if has_rows and axis is not None else Rule("guess")
+        return Rule("cat", axis) if has_rows and axis is not None else Rule("guess", may_have_rows=axis is not None)
 
 
 def _unless_by_chance(rule: Rule, output: Any, exports: list[Op]) -> Rule:

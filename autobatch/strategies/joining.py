@@ -31,7 +31,7 @@ class Rule:
     kind: str | None = None  # of the output that was seen, as `kind_of` names it
     denominators: frozenset[Denominator] = frozenset()
     has_constant: bool = False
-    may_have_rows: bool = True  # for a guess: False if its shape was seen to be the same for any rows
+    may_have_rows: bool = True  # False if its shape was seen to be the same for any rows
     only_value: object = None  # if the rule was seen to hold for no other
     origins: frozenset[Reading] = frozenset()  # it holds for any value all the same, if that is one of these
     fields: dict[Any, Rule] = field(default_factory=dict)
@@ -92,7 +92,7 @@ class Joiner:
         except NotExact:
             if self.is_checked:
                 raise
-        may_have_rows = rule.may_have_rows and rule.how not in ("sum", "mean", "max", "min")
+        may_have_rows = rule.may_have_rows or rule.kind != kind_of(outputs[0])  # it may be another output by now
         return joining.join(
             outputs, self.rows, self.shares, path, is_training=self.is_training, may_have_rows=may_have_rows
         )

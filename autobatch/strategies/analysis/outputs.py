@@ -135,6 +135,7 @@ class OutputReader:
                 "mean" if value.denominators else _RULES[value.kind],
                 denominators=value.denominators,
                 has_constant=value.has_constant,
+                may_have_rows=False,
             )
         else:
             self.is_per_row &= has_rows

@@ -33,7 +33,8 @@ class Warnings:
         if name:
             self._warn_once(
                 "The step changes `%s`, which belongs to no module. That happens again in each attempt and in each "
-                "micro-batch. To have it happen once, keep it on the model.",
+                "micro-batch, and a flag stays set although what it stands for may be undone. To have it happen once, "
+                "keep it on the model.",
                 name,
             )
 

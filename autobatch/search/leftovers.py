@@ -15,7 +15,7 @@ logger = logging.getLogger("autobatch")
 
 
 class Leftovers:
-    """Remembers the numbers in what these functions name. Programs count the trials so, and they are not rewound."""
+    """Remembers the values in what these functions name. Programs count the trials so, and they are not rewound."""
 
     def __init__(self, functions: Iterable[object]) -> None:
         nearby = objects_near(map(undecorated, functions), is_shallow=True)
@@ -27,9 +27,9 @@ class Leftovers:
 
     def warn(self) -> None:
         """Call it once all else has been put back."""
-        if names := [*self._tensors, *(f"`{name}`" for name in self._variables.changed_numbers())]:
+        if names := [*self._tensors, *(f"`{name}`" for name in self._variables.changed_values())]:
             logger.warning(
                 "The search's trials have changed %s, which it does not put back. If training depends on that, as on "
-                "a count of steps, set it back now.",
+                "a count of steps or a flag for the first batch, set it back now.",
                 ", ".join(dict.fromkeys(names)),
             )

@@ -5,14 +5,23 @@ from __future__ import annotations
 from contextlib import suppress
 from typing import Any
 
-from torch import UntypedStorage
+from torch import Tensor, UntypedStorage
+from torch.amp import GradScaler
+from torch.optim.lr_scheduler import LRScheduler
+from torch.utils.hooks import RemovableHandle
 
 from autobatch.data.structure import tensors_in
 from autobatch.errors import AutobatchError
 from autobatch.memory.storages import storages_of, tensors_among
 from autobatch.patching import patched
 from autobatch.search.trial import TrialRunner
+from autobatch.state.held import Holder
+from autobatch.state.reachable import objects_near
+from autobatch.state.rng import is_generator
 from autobatch.torch_internals import EagerOperatorMode
+
+# Like generators, these are never kept as a log. The hook behind a new handle is removed after each trial.
+_ALWAYS_STATE = (LRScheduler, GradScaler, RemovableHandle)
 
 
 class _StepFailed(AutobatchError):
@@ -21,15 +30,22 @@ class _StepFailed(AutobatchError):
 
 def put_back_new_state(runner: TrialRunner) -> None:
     """Where trials have left new tensors, run another probe. What it uses is state, and the rest is a log."""
-    state = runner.state
+    state, in_question = runner.state, dict[Holder, set[UntypedStorage]]()
     holders = [each for each in (state.held.holders if state.held else ()) if each.is_state is None]
-    if not (gained := {each: set(storages_of(tensors)) for each in holders if (tensors := each.new_tensors())}):
-        return
-    known = storages_of([*state.tensors(), *(tensor for each in holders for tensor in each.versions.tensors)])
-    unused = _unused(runner, set().union(*gained.values()).difference(known)).union(known)
-    for holder, storages in gained.items():
-        holder.is_state = not storages <= unused
-    state.restore()
+    for holder in holders:
+        if not (gained := holder.gained()):
+            continue
+        if any(isinstance(each, _ALWAYS_STATE) or is_generator(type(each)) for each in gained):
+            holder.is_state = True
+        elif tensors := [each for each in objects_near(gained) if isinstance(each, Tensor)]:
+            in_question[holder] = set(storages_of(tensors))
+    if in_question:
+        known = storages_of([*state.tensors(), *(tensor for each in holders for tensor in each.versions.tensors)])
+        unused = _unused(runner, set().union(*in_question.values()).difference(known)).union(known)
+        for holder, storages in in_question.items():
+            holder.is_state = not storages <= unused
+    if any(each.is_state for each in holders):
+        state.restore()
 
 
 def _unused(runner: TrialRunner, storages: set[UntypedStorage]) -> set[UntypedStorage]:

@@ -13,7 +13,7 @@ from autobatch.memory.storages import bytes_of, is_in_shared_memory, is_leaf, sh
 from autobatch.state.containers import MOST_ITEMS, container_class, length_of, values_of
 from autobatch.state.inventory import Inventory, own_attributes_of
 from autobatch.state.objects import CODE, COLLECTIONS, is_followed
-from autobatch.state.reachable import objects_near, referents_of, vars_of
+from autobatch.state.reachable import referents_of, vars_of
 from autobatch.state.variables import SavedVariables
 from autobatch.torch_internals import version_of
 
@@ -78,13 +78,11 @@ class Holder:
         self._thing, self._held, self._most_items = thing, held, most_items
         self.versions = _Versions(held)
         self.saved = SavedVariables.in_full([thing]) if held else SavedVariables([thing])
-        self.is_state: bool | None = None  # whether later steps use the tensors that it gains, once that is known
+        self.is_state: bool | None = None  # whether later steps use what it gains, once that is known
 
-    def new_tensors(self) -> list[Tensor]:
-        """Those that it has gained, also inside new objects such as a copy of the model."""
+    def gained(self) -> list[object]:
         before = set(map(id, self._held))
-        new = [each for each in _held_by(self._thing, self._most_items) if id(each) not in before]
-        return [each for each in objects_near(new) if isinstance(each, Tensor)]
+        return [each for each in _held_by(self._thing, self._most_items) if id(each) not in before]
 
     def has_changed_a_tensor(self) -> bool:
         if not self.versions.tensors:

@@ -14,8 +14,9 @@ from torch import Tensor, nn
 from torch.amp import GradScaler, autocast
 from torch.distributions import Distribution
 from torch.optim import Optimizer
+from torch.optim.lr_scheduler import LRScheduler
 
-from autobatch.data.structure import is_array, leaves
+from autobatch.data.structure import is_array, leaves, tensors_in
 from autobatch.state.arrays import is_ndarray
 from autobatch.state.containers import (
     CONTAINERS,
@@ -97,13 +98,9 @@ class SavedVariables:
             self._name_of(holder, key) for holder, key, old, new in changes if self._is_new_result(holder, old, new)
         ]
 
-    def changed_numbers(self) -> list[str]:
-        """Names for the numbers that have replaced others, or `None`."""
-        return [
-            self._name_of(holder, key)
-            for holder, key, old, new in self._changes()
-            if type(new) in (int, float) and type(old) in (int, float, types.NoneType) and old != new
-        ]
+    def changed_values(self) -> list[str]:
+        """Names for the numbers, flags and objects that have been set, and for lists that have gained floats."""
+        return [self._name_of(holder, key) for holder, key, old, new in self._changes() if _is_new_value(key, old, new)]
 
     def has_lost_an_object(self) -> bool:
         """Whether anything but a plain value has been replaced or taken out."""
@@ -200,7 +197,8 @@ class SavedVariables:
         if self._with_counters and (has_same_length or type(old) is type(value) is int):
             return True
         found = (leaf[0] if type(leaf) is list else leaf for _, leaf in leaves(value))
-        if any(is_array(leaf) or isinstance(leaf, float) for leaf in found):
+        # A new scheduler has set the learning rates, which go back.
+        if any(is_array(leaf) or isinstance(leaf, float | LRScheduler) for leaf in found):
             return True
         # An object that is replaced counts only if its results differ, or a closed connection would come back.
         had = [] if _is_list(holder, old) else _results_in(old)
@@ -239,6 +237,12 @@ def _entries_of(thing: Any) -> dict[str, Any]:
     if isinstance(thing, types.FunctionType):
         return variables_of(thing)
     return dict(vars(thing)) if isinstance(thing, type) else slots_of(thing)
+
+
+def _is_new_value(key: Any, old: Any, new: Any) -> bool:
+    if key is _ITEMS or key is _LENGTH:
+        return any(isinstance(each, float) or is_ndarray(each) for each in new)
+    return not (isinstance(old, _PLAIN) and old == new) if isinstance(new, _PLAIN) else not tensors_in(new)
 
 
 def _is_list(holder: Any, old: Any) -> bool:

@@ -6,6 +6,7 @@ import functools
 import sys
 from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, ExitStack, contextmanager
+from types import MethodType
 from typing import Any
 
 from torch.optim import Optimizer
@@ -46,8 +47,7 @@ class CustomStep(Step):
         self._nodes_at_update = {}
         with ExitStack() as stack:
             for index, optimizer in enumerate(self.optimizers):
-                step = functools.partial(_Updates(self, index, batch).step, optimizer.step)
-                stack.enter_context(patched(optimizer, "step", functools.wraps(optimizer.step)(step)))
+                stack.enter_context(patched(optimizer, "step", _Updates(self, index, batch).as_method()))
             for wrapper in self._scaled:
                 stack.enter_context(_with_present_step(wrapper))
             if batch.is_padding:
@@ -79,6 +79,16 @@ class _Updates:
         self._owner, self._optimizer, self._index, self._batch = owner, owner.optimizers[index], index, batch
         self._calls = 0
         self._has_begun = False
+
+    def as_method(self) -> MethodType:
+        """A scheduler that the function creates takes the optimizer's `step` apart, as only a method allows."""
+        real_step = self._optimizer.step
+
+        @functools.wraps(getattr(real_step, "__func__", real_step))
+        def step(_: Optimizer, /, *args: Any, **options: Any) -> Any:
+            return self.step(real_step, *args, **options)
+
+        return MethodType(step, self._optimizer)
 
     def step(self, real_step: Callable[..., Any], closure: Callable[[], Any] | None = None, **options: Any) -> Any:
         self._calls += 1

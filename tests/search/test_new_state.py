@@ -7,6 +7,7 @@ import signal
 from collections import deque
 from types import SimpleNamespace
 
+import numpy
 import pytest
 import torch
 from torch import nn
@@ -14,7 +15,8 @@ from torch.nn import functional as F
 from torch.utils.data import DataLoader, TensorDataset
 
 import autobatch
-from tests.checks import assert_identical, logged, weights
+from autobatch.testing import inject_oom
+from tests.checks import assert_identical, assert_within_rounding, logged, weights
 from tests.guard.twins import batch_of, classify, mlp
 
 
@@ -104,7 +106,30 @@ def hidden_state(model):
     return loss
 
 
+def hook_with_a_handle(model):
+    handles = []
+
+    def loss(batch):
+        if not handles:
+            handles.append(model[0].register_forward_hook(lambda _, __, output: output * 3))
+        return classify(model, batch)
+
+    return loss
+
+
+def seeded_generator(model):
+    state = SimpleNamespace(generator=None)
+
+    def loss(batch):
+        state.generator = state.generator or torch.Generator().manual_seed(1)
+        return classify(model, batch) * torch.rand((), generator=state.generator)
+
+    return loss
+
+
 LOSSES = (
+    hook_with_a_handle,
+    seeded_generator,
     baseline_in_a_variable,
     baseline_in_a_dictionary,
     new_attribute_beside_a_count,
@@ -218,14 +243,52 @@ def test_an_error_from_a_signal_handler_is_not_lost_in_that_probe():
     assert calls == [2, 2]
 
 
-def test_a_number_in_place_of_none_is_named():
-    model, state = mlp(), SimpleNamespace(first_loss=None)
+@pytest.mark.parametrize(
+    ("before", "change"),
+    [
+        (None, lambda state: setattr(state, "value", 0.5)),
+        (False, lambda state: setattr(state, "value", True)),
+        (None, lambda state: setattr(state, "value", numpy.ones(3))),
+        ({}, lambda state: state.value.setdefault("first loss", 0.5)),
+        ([], lambda state: state.value.append(0.5)),
+    ],
+    ids=["number", "flag", "array", "entry", "floats"],
+)
+def test_a_value_that_is_not_put_back_is_named(before, change):
+    model, state = mlp(), SimpleNamespace(value=before)
 
     def step(batch):
-        loss = classify(model, batch)
-        state.first_loss = state.first_loss or loss.item()
-        return loss / state.first_loss
+        change(state)
+        return classify(model, batch)
 
     with logged(logging.WARNING) as log:
         autobatch.tune(model, loader_of(8), step=step)
-    assert "`first_loss`, which it does not put back" in log[0]
+    assert "`value`, which it does not put back" in log[0]
+
+
+@pytest.mark.filterwarnings("ignore:Seems like `optimizer.step")
+@pytest.mark.parametrize("how", ["healthy", "retried", "searched"])
+def test_a_custom_step_may_create_its_scheduler(how):
+    def train(how):
+        torch.manual_seed(0)
+        model, scheduler = mlp(), None
+        optimizer = torch.optim.SGD(model.parameters(), 0.5)
+
+        def step(batch):
+            nonlocal scheduler
+            scheduler = scheduler or torch.optim.lr_scheduler.LinearLR(optimizer, 0.1)
+            classify(model, batch).backward()
+            optimizer.step()
+            optimizer.zero_grad()
+            scheduler.step()
+
+        step = step if how == "plain" else autobatch.custom_step(model, optimizer, exact=True)(step)
+        if how == "searched":
+            autobatch.tune(model, loader_of(8), step=step)
+        with inject_oom(model[0], above=4 if how == "retried" else 8) as fault:
+            for seed in range(3):
+                step(batch_of(8, seed))
+        assert bool(fault.fired) == (how == "retried")
+        return weights(model)
+
+    assert_within_rounding(train(how), train("plain"))

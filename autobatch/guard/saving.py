@@ -62,7 +62,7 @@ class StateSaver:
 
     def look_again(self, batch: Batch) -> None:
         """After a failure. Each step looks only near the function, and misses a module that was added further away."""
-        things = objects_near([self._step.model.module, *self._roots(batch)])
+        things = objects_near([self._step.model.module, *self._roots(batch), *self.inventory().functions])
         known = set(map(id, self.inventory().listed))
         if new := [thing for thing in listed_among(things) if id(thing) not in known]:
             self._inventory = None

@@ -37,6 +37,7 @@ from autobatch.search.timing import find_fastest
 from autobatch.search.together import descend_on_all_ranks, run_together
 from autobatch.search.trial import TrialRunner
 from autobatch.settings import SearchSettings
+from autobatch.state.called import functions_called_by
 from autobatch.state.reachable import objects_near
 from autobatch.state.variables import SavedVariables
 from autobatch.step.undecorated import UndecoratedStep
@@ -59,8 +60,9 @@ def search(step: UndecoratedStep, loader: Any, settings: SearchSettings, lengths
     dividing = settings.sizes_dividing(ranks) if settings.effective_batch_size else []
     step.batches_per_update = min(settings.accumulation_steps, 2)
     variables = None if step.owner is None else SavedVariables(objects_near(step.roots(), is_shallow=True), step.owner)
-    leftovers = Leftovers([*step.functions(), *(each.collate_fn for each in loaders_in(loader))])
-    roots, holders = [*step.roots(), loader], [*step.functions(), step.owner]
+    functions = [*step.functions(), *functions_called_by(model.module, step.functions())]
+    leftovers = Leftovers([*functions, *(each.collate_fn for each in loaders_in(loader))])
+    roots, holders = [*step.roots(), *functions, loader], [*functions, step.owner]
     with (
         _coordinated(model, is_local=settings.local) as coordinator,
         datasets_as_found(loader),

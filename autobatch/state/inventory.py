@@ -15,8 +15,9 @@ from torch.optim.lr_scheduler import LRScheduler
 
 from autobatch.distributed.model import WrappedModel, is_fsdp, is_wrapper_module
 from autobatch.memory.storages import is_leaf, is_ordinary
+from autobatch.state.called import functions_called_by
 from autobatch.state.optimizers import parameters_of
-from autobatch.state.reachable import is_users, objects_near, vars_of
+from autobatch.state.reachable import is_users, objects_near, variables_of, vars_of
 from autobatch.state.rng import RandomGenerators, is_generator
 from autobatch.state.wrapper_attributes import attributes_of
 from autobatch.torch_internals import BatchNorm, own_buffers_of, own_parameters_of, submodules_of
@@ -29,7 +30,8 @@ class Inventory:
     """The model and the other stateful objects near `roots`, laid out so that they can be saved quickly and often."""
 
     def __init__(self, model: WrappedModel, roots: Iterable[object]) -> None:
-        things = objects_near([model.module, *roots])
+        self.functions = functions_called_by(model.module, roots := list(roots))
+        things = objects_near([model.module, *roots, *self.functions])
         self.model = model
         self.listed = listed_among(things)
         self.modules = [thing for thing in things if isinstance(thing, nn.Module)]
@@ -57,17 +59,19 @@ class Inventory:
         self.slots = [(vars(module), name) for module in self.modules for name in own_attributes_of(module)]
         # These are too many to save while they are empty, but a module may get its first submodule or weight later.
         self._empty_tables = [x for of in (submodules_of, own_parameters_of) for x in map(of, self.modules) if not x]
+        self._naming_modules = [each for each in self.functions if listed_among(variables_of(each).values())]
         self._structure = self._structure_now()
         self.generators = RandomGenerators({model.device, *(each.device for each in self.parameters())}, things)
 
     def is_outdated(self) -> bool:
-        """Whether the modules have since gained submodules or attributes, or the optimizers have other weights."""
+        """Whether modules have gained submodules or attributes or been replaced, or optimizers have other weights."""
         return self._structure != self._structure_now() or any(self._empty_tables)
 
     def _structure_now(self) -> object:
         submodules = [list(table.values()) for table in self.submodule_tables]
         kinds, optimized = list(map(type, self.lazy_modules)), list(map(id, parameters_of(self.optimizers)))
-        return submodules, sum(map(len, self.attribute_tables)), kinds, optimized
+        named = [id(x) for each in self._naming_modules for x in listed_among(variables_of(each).values())]
+        return submodules, sum(map(len, self.attribute_tables)), kinds, optimized, named
 
     def parameters(self) -> list[Tensor]:
         """The modules' parameters and other trainable tensors. One may be there twice."""

@@ -64,8 +64,8 @@ class SavedObjects:
     """Shallow copies of the objects that can be reached from the modules, the `roots` and the `batch`.
 
     Loggers and connections can be reached too, and must not be rewound. So an object is put back only if a tensor, an
-    array or a float has changed in it or below it or, if a module holds it, a counter. `tensors` lists those in the
-    modules' objects and the small attributes of other objects, whose contents the caller backs up.
+    array or a float has changed in it or below it or, if a module holds it, a counter or a flag. `tensors` lists
+    those in the modules' objects and the small attributes of other objects, whose contents the caller backs up.
 
     Args:
         near: Objects that a `SavedVariables` has. They are only followed.
@@ -87,7 +87,7 @@ class SavedObjects:
         self.is_complete, near_ids = kinds is None, set(map(id, near))
         self._nodes, self._references = _reachable(inventory, roots, batch, kinds)
         self._saved = {
-            key: SavedVariables([node.thing], with_counters=node.belongs_to_model)
+            key: SavedVariables([node.thing], with_counters=node.belongs_to_model, with_flags=node.belongs_to_model)
             for key, node in self._nodes.items()
             if not node.is_in_module and (node.belongs_to_model or key not in near_ids)
         }
@@ -172,6 +172,7 @@ def _reachable(
     holders = (*inventory.modules, *filter(None, inventory.tables_with_state))
     starts = [_Node(each, belongs_to_model=True, is_in_module=True) for each in holders]
     starts += [_Node(batch, is_in_batch=True), *(_Node(root) for root in roots or () if is_followed(root))]
+    starts += map(_Node, () if roots is None else inventory.functions)
     for node in starts:
         if is_new(node.thing):
             nodes[id(node.thing)] = node

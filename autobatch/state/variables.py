@@ -15,6 +15,7 @@ from torch.amp import GradScaler, autocast
 from torch.distributions import Distribution
 from torch.optim import Optimizer
 from torch.optim.lr_scheduler import LRScheduler
+from torch.utils.hooks import RemovableHandle
 
 from autobatch.data.structure import is_array, leaves, tensors_in
 from autobatch.state.arrays import is_ndarray
@@ -36,6 +37,7 @@ from autobatch.state.reachable import is_users, referents_of, slots_of, variable
 _ABSENT, _RESULTS_DEPTH = object(), 3
 _ITEMS, _LENGTH = object(), object()  # in place of a key, for a change to a container as a whole
 _PLAIN = (int, float, str, types.NoneType)
+_FLAGS = ((bool, bool), (types.NoneType, RemovableHandle))
 _SAVED_ELSEWHERE = (Tensor, nn.Module, Optimizer, GradScaler, autocast, types.MethodType)
 
 
@@ -43,8 +45,9 @@ class SavedVariables:
     """Shallow copies of the containers, objects and functions' variables among `things`.
 
     `owner` is the instance whose method the step is. All that it holds counts as a result. So does a counter,
-    `with_counters`, and all that `schedules` hold: the dictionaries of schedulers and of parameter groups. Of a long
-    container only the length is saved, unless it is among `long_ids`.
+    `with_counters`, a flag or a hook's handle in place of `None`, `with_flags`, and all that `schedules` hold: the
+    dictionaries of schedulers and of parameter groups. Of a long container only the length is saved, unless it is
+    among `long_ids`.
     """
 
     def __init__(
@@ -53,10 +56,12 @@ class SavedVariables:
         owner: object = None,
         *,
         with_counters: bool = False,
+        with_flags: bool = False,
         schedules: Sequence[dict[str, Any]] = (),
         long_ids: Collection[int] = (),
     ) -> None:
         self._owner, self._with_counters, self._schedules = owner, with_counters, schedules
+        self._with_flags = with_flags
         self.side_effect: str | None = None  # the first variable that `restore` found changed, and holding no result
         self._lengths: list[tuple[Any, int]] = []
         self._lists: list[tuple[Any, Any]] = []  # and deques and sets
@@ -195,6 +200,8 @@ class SavedVariables:
             return True
         has_same_length = _is_list(holder, old) and type(old) is list and len(old) == length_of(holder)
         if self._with_counters and (has_same_length or type(old) is type(value) is int):
+            return True
+        if self._with_flags and (type(old), type(value)) in _FLAGS:
             return True
         found = (leaf[0] if type(leaf) is list else leaf for _, leaf in leaves(value))
         # A new scheduler has set the learning rates, which go back.

@@ -110,9 +110,7 @@ class Run:
     def _evaluate(self, stage: str, step: Callable[..., Any], *args: Any) -> Any:
         if not self._sizer.has_size:  # a trial of the search
             return step(*args)
-        self._evaluation = self._evaluation or EvaluationStep(
-            self._trainer, step, self._options, self._options.policy(stage)
-        )
+        self._evaluation = self._evaluation or EvaluationStep(self._trainer, stage, step, self._options)
         size = (
             self._sizer.batch_size if stage == self._stage and self._sizer.batch_size else self._options.own_attribute
         )

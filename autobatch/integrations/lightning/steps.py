@@ -15,7 +15,7 @@ from autobatch.errors import InvalidArgumentError
 from autobatch.guard.loop import Guard
 from autobatch.guard.policy import MicroBatchPolicy
 from autobatch.integrations.deferred import DeferredBackward
-from autobatch.integrations.lightning.internals import call_strategy_hook, is_overridden
+from autobatch.integrations.lightning.internals import STEP_HOOKS, call_strategy_hook, is_overridden
 from autobatch.integrations.lightning.logs import HeldLogs
 from autobatch.integrations.lightning.options import Options
 from autobatch.patching import patched
@@ -78,7 +78,7 @@ class TrainingStep(_LightningStep, TrainStep):
         return output
 
     def roots(self) -> list[object]:
-        return [*self._trainer.optimizers, *self._callbacks]
+        return [*self._trainer.optimizers, *self._callbacks, self._module.training_step]
 
     def forward_backward(self, batch: Batch, share: float = 1.0) -> Any:
         with patched(self, "_deferred", None) if self._deferred else nullcontext():
@@ -116,12 +116,13 @@ class EvaluationStep(_LightningStep):
 
     is_training = False
 
-    def __init__(self, trainer: Any, hook: Callable[..., Any], options: Options, policy: MicroBatchPolicy) -> None:
+    def __init__(self, trainer: Any, stage: str, hook: Callable[..., Any], options: Options) -> None:
         super().__init__(WrappedModel(trainer.strategy.model), hook, options.weight)
-        self.guarded_by(options, policy, trainer.lightning_module)
+        self._name = STEP_HOOKS[stage]
+        self.guarded_by(options, options.policy(stage), trainer.lightning_module)
 
     def roots(self) -> list[object]:
-        return []
+        return [getattr(self._module, self._name)]
 
 
 class TransferStep(Step):

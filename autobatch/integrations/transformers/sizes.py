@@ -14,7 +14,7 @@ from autobatch.data.loaders import is_prepared
 from autobatch.data.micro_batches import Batch
 from autobatch.distributed.model import WrappedModel
 from autobatch.errors import InvalidArgumentError
-from autobatch.integrations.transformers.steps import state_of
+from autobatch.integrations.transformers.steps import overridden_steps, state_of
 from autobatch.patching import patched, wrap
 from autobatch.report import Report
 from autobatch.search.datasets import saved_data
@@ -63,7 +63,10 @@ class _Update(UndecoratedStep):
         self.is_in_users_loop = False
 
     def roots(self) -> list[object]:
-        return [*state_of(self._trainer), *self.optimizers]
+        return [*state_of(self._trainer), *overridden_steps(self._trainer), *self.optimizers]
+
+    def functions(self) -> list[object]:
+        return [*super().functions(), *overridden_steps(self._trainer), self._trainer.compute_loss_func]
 
     def run_trial(self, batch: Batch) -> None:
         self._update(batch.data)

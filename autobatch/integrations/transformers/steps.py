@@ -29,11 +29,17 @@ def state_of(trainer: Any) -> list[object]:
     return [trainer, *(value for value in vars(trainer).values() if isinstance(value, dict | list | deque))]
 
 
+def overridden_steps(trainer: Any) -> list[object]:
+    """A subclass's own code for a batch, whose variables may hold state."""
+    names = ("training_step", "compute_loss", "prediction_step")
+    return [getattr(type(trainer), name) for name in names if _is_overridden(trainer, name)]
+
+
 class _TrainersStep(Step):
     """A step of a trainer, which is its `owner`."""
 
     def roots(self) -> list[object]:
-        return state_of(self.owner)
+        return [*state_of(self.owner), *overridden_steps(self.owner)]
 
     def frugal(self) -> AbstractContextManager[object]:
         """TRL's fused head works out logits in tiles, whose width no batch size changes."""

@@ -118,6 +118,11 @@ class Warnings:
         else:
             effect = "custom_step now runs on micro-batches, so there are more updates, each from fewer samples"
             cure = "train_step would keep the whole batch's update."
+        layout = progress.batch.layout
+        for path, axis in [each for each in layout.axes.items() if each[1]][:1] if layout else ():
+            cure += (
+                f"\n{name_of_input(path)} is split along dimension {axis}. If its samples lie elsewhere, pass split=."
+            )
         if progress.unsuitable:
             cure += f"\n{progress.unsuitable}."
         text = "Inexact step %d: no exact strategy fits, so the batch is split into micro-batches of %d, and %s. %s"

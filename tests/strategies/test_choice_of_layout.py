@@ -10,7 +10,8 @@ from torch.nn import functional as F
 from torch.utils.data import default_collate
 
 import autobatch
-from tests.checks import assert_within_rounding, gradients
+from autobatch.testing import inject_oom
+from tests.checks import assert_within_rounding, gradients, logged
 from tests.rigs import referee
 
 pytestmark = pytest.mark.referee
@@ -169,3 +170,39 @@ def test_an_entry_that_can_hold_no_row_numbers_does_not_stop_chunking(options):
     step(batch)
     assert step.strategy == "chunk"
     assert_within_rounding(gradients(model), gradients(plain))
+
+
+class Positions(nn.Module):
+    def forward(self, positions):
+        return positions.unsqueeze(-1).sin()
+
+
+class Attentive(nn.Module):
+    """Both its rows and its time steps meet, so only its parts can be chunked."""
+
+    def __init__(self, time, *, has_parts):
+        super().__init__()
+        self.time, self.positions, self.head = time, Positions(), nn.Linear(3, 2)
+        self.embed = nn.Sequential(nn.Linear(3, 3), nn.Tanh()) if has_parts else nn.Linear(3, 3)
+        self.pooled = nn.Sequential(nn.Tanh()) if has_parts else nn.Tanh()
+
+    def forward(self, x, positions=None):
+        positions = torch.arange(x.size(self.time)).unsqueeze(1 - self.time) if positions is None else positions
+        features = self.head(self.pooled((self.embed(x) + self.positions(positions)).mean(self.time)))
+        return (features @ features.T).logsumexp(1).mean()
+
+
+@pytest.mark.parametrize(
+    ("time", "has_parts", "has_positions"), [(1, True, False), (1, False, False), (1, False, True), (0, True, False)]
+)
+def test_a_positional_embedding_does_not_make_an_inexact_split_cut_time(time, has_parts, has_positions):
+    model, x = Attentive(time, has_parts=has_parts), torch.randn(8, 10, 3).transpose(0, 1 - time)
+    rest = {"positions": torch.arange(10)[None]} if has_positions else {}
+    plain, step = copy.deepcopy(model), autobatch.train_step(model)(lambda batch: model(**batch))
+    with inject_oom(model.head, above=4) as fault, logged() as log:
+        step({"x": x, **rest})
+    for half in x.chunk(2, 1 - time):
+        (plain(half, **rest) / 2).backward()
+    assert (step.strategy, fault.fired > 0) == ("inexact", True)
+    assert_within_rounding(gradients(model), gradients(plain))
+    assert any("batch['x'] is split along dimension 1" in each for each in log) == (time == 0)

@@ -157,6 +157,17 @@ def test_experts_with_their_router_loss():
     assert step.strategy in ("chunk", "checkpoint")
 
 
+@pytest.mark.parametrize("rest", [{}, {"position_ids": torch.arange(10)[None]}], ids=["alone", "with positions"])
+def test_an_inexact_split_of_experts_keeps_sequences_whole(rest):
+    model = from_config("CausalLM", "mixtral", **SMALL, num_key_value_heads=2, num_local_experts=2)
+    plain, step, batch = copy.deepcopy(model), autobatch.train_step(model)(lambda batch: model(**batch).loss), text()
+    with inject_oom(model.lm_head, above=4) as fault:
+        step(batch | rest)
+    plain(**batch, **rest).loss.backward()
+    assert (step.strategy, fault.fired > 0) == ("inexact", True)
+    assert_within_rounding(gradients(model), gradients(plain))
+
+
 @pytest.mark.referee
 def test_one_long_row_with_dropout_and_a_cache_of_keys_and_values():
     model = llama(num_hidden_layers=8, intermediate_size=256, attention_dropout=0.1).train()

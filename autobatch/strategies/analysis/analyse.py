@@ -16,7 +16,7 @@ from autobatch.recovery.oom import is_oom
 from autobatch.state.saved import SavedState
 from autobatch.step.base import Step
 from autobatch.strategies.analysis.checks import ignores_padding
-from autobatch.strategies.analysis.chunkable import find_mixing
+from autobatch.strategies.analysis.chunkable import find_mixing, modules_unreached_by
 from autobatch.strategies.analysis.first_call import FirstCall
 from autobatch.strategies.analysis.full_size import (
     Dependence,
@@ -103,7 +103,10 @@ def _analyse_layout(step: Step, batch: Batch, state: SavedState, first_row: int)
         return Analysis(batch.layout, errors[0]) if errors else _out_of_memory(batch)
     small, large, outputs = runs[1].trace, runs[2].trace, runs[2].plain_outputs()
     has_raised, first_call = bool(runs[2].error), FirstCall(runs[0], runs[2], state)
+    rows = [ref for path, tensors in runs[2].inputs.items() if batch.holds_rows(path) for ref, _ in tensors]
     analysis = judge(runner, step, batch, state, runs, row, sizes)
+    if analysis.reason is not None:
+        analysis.unreached = modules_unreached_by(large, rows)
     if analysis.reason is None and first_call.have_results_changed_again():  # only clearing them once would be harmless
         analysis.reason = Reason("it uses up stored values, which must happen once for each batch")
     first_call.forget_what_has_changed_again()

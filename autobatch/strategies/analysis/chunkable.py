@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import math
 from collections import defaultdict
-from collections.abc import Collection, Iterator
+from collections.abc import Collection, Iterable, Iterator
 from dataclasses import dataclass, field, replace
 from typing import Any
 
@@ -94,6 +94,16 @@ def find_mixing(small: Trace, large: Trace, sizes: Sizes, dependence: Dependence
                 places = places_of(large.ops[more.start : more.stop], caller=more.caller)
                 found[module, signature_of(more.inputs), places] = max(reasons, key=lambda each: each.is_certain)
     return found
+
+
+def modules_unreached_by(trace: Trace, inputs: Iterable[Ref]) -> set[nn.Module]:
+    """Those whose outputs are not computed from these inputs, as a positional embedding's are not."""
+    reached = {ref.id for ref in inputs}
+    for op in trace.ops:
+        if op.name not in operators.FACTORIES and any(ref.id in reached for _, ref in op.inputs()):
+            reached.update(ref.id for ref in op.outputs)
+    users = {call.module for call in trace.calls if call.stop is None or not reached.isdisjoint(_returned(call))}
+    return {call.module for call in trace.calls} - users
 
 
 def _candidates(small: Trace, large: Trace) -> Iterator[tuple[nn.Module, list[ModuleCall], list[ModuleCall]]]:

@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+from torch import nn
+
 from autobatch.data.layouts import Layout
 from autobatch.data.micro_batches import Batch
 from autobatch.step.base import Step
@@ -49,11 +51,21 @@ def best_of(step: Step, tried: list[Analysis]) -> Analysis:
     finished = [each for each in useful if each.has_finished]
     # The likeliest layout may be right although so few rows raise an error, as pairs stacked in halves do.
     plausible = [*useful[:1], *finished] if step.is_atomic else useful
-    chunked = [each for each in plausible if each.chunkable()]
+    kept_apart = [(each, _kept_apart(each, useful[0])) for each in plausible if each.chunkable()]
     # Time steps stay apart in some of the modules that keep the real rows apart, and meet in the others.
-    chunked = [one for one in chunked if not any(one.chunkable().keys() < each.chunkable().keys() for each in chunked)]
+    chunked = [
+        one
+        for one, modules in kept_apart
+        if (modules or one is useful[0]) and not any(modules < others for _, others in kept_apart)
+    ]
     exact = [each for each in tried if each.reason is None]
     too_large = [each for each in tried if each.is_out_of_memory]
     nothing = Analysis(None, Reason("the batch has no rows that could be split", False))
     others = sorted(tried, key=lambda each: not (each.has_finished and each.chunkable()))  # although they save little
     return [*chunked, *exact, *finished, *too_large, *others, nothing][0]
+
+
+def _kept_apart(analysis: Analysis, likeliest: Analysis) -> set[nn.Module]:
+    """Its chunkable modules. Those that a tensor does not reach cannot tell which of its axes has the rows."""
+    axes, likeliest_axes = (each.layout.axes if each.layout else {} for each in (analysis, likeliest))
+    return set(analysis.chunkable()).difference(likeliest.unreached if axes.keys() & likeliest_axes else ())

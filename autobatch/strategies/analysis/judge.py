@@ -28,6 +28,7 @@ from autobatch.strategies.analysis.chunkable import (
     works_on_models_outputs,
 )
 from autobatch.strategies.analysis.dataflow import Dataflow
+from autobatch.strategies.analysis.likeliest_rule import likeliest_rule
 from autobatch.strategies.analysis.metrics import branch_in_used_metric
 from autobatch.strategies.analysis.other_rows import pairs_to_try
 from autobatch.strategies.analysis.outputs import OutputReader
@@ -35,7 +36,7 @@ from autobatch.strategies.analysis.pair import Sizes
 from autobatch.strategies.analysis.records import Op, Ref
 from autobatch.strategies.analysis.runs import Run, Runner
 from autobatch.strategies.analysis.unseen_code import differs_only_together
-from autobatch.strategies.analysis.values import SHARED, Denominator, Evidence, Kind, Reading, Reason
+from autobatch.strategies.analysis.values import SHARED, Denominator, Evidence, Kind, Reason
 from autobatch.strategies.analysis.writers import draws_outside_torch, modules_that_write
 from autobatch.strategies.expected import Expected, axes_of, forms_of, numbers_of, places_of, row_axes_of
 from autobatch.strategies.joining import Rule
@@ -201,7 +202,7 @@ def _read(runner: Runner, small: Run, large: Run, batch: Batch, sizes: Sizes) ->
         if analysis.loss.how in ("max", "min"):
             reader.reasons.append(Reason("the loss is the largest or smallest of the rows' losses"))
         if analysis.loss.how not in ("mean", "sum", "same"):
-            analysis.loss = _likeliest_rule(runner, small, large, batch, sizes)
+            analysis.loss = likeliest_rule(runner, small, large, batch, sizes)
     analysis.output = reader.rule_for(small.described_output, large.described_output)
     denominators = analysis.denominators()
     explained = {each.counted.key for each in denominators}
@@ -305,24 +306,6 @@ def _mark_inputs(flow: Dataflow, small: Run, large: Run, batch: Batch) -> None:
             flow.values[ref.id] = replace(
                 value, is_ragged=is_object or bool(batch.layout and path in batch.layout.ragged)
             )
-
-
-def _likeliest_rule(runner: Runner, small: Run, large: Run, batch: Batch, sizes: Sizes) -> Rule:
-    """How to weight a loss that is not known to add up, if it has to be split all the same."""
-    if batch.splitter.split is None:
-        whole, parts = _loss_of(large), [_loss_of(small) / sizes.small] * sizes.large
-    else:  # its rows are no copies, so how the loss grows with them says nothing
-        few = batch.copies_of(0, 3 * batch.min_rows)
-        whole, *parts = (_loss_of(runner.run(each)) for each in (few, *few.split(batch.min_rows)))
-    if sum(map(bool, parts)) > 1 and math.isclose(whole, sum(parts), rel_tol=0.05):
-        return Rule("sum")
-    means = [op for op in large.trace.ops if op.name.startswith("nll_loss") and op.arguments.get("reduction") == 1]
-    readings = [Reading(op.key, "total weight") for op in means[:1]]
-    return Rule("mean", denominators=frozenset(Denominator(each, each) for each in readings))
-
-
-def _loss_of(run: Run) -> float:
-    return float(run.loss) if type(run.loss) is torch.Tensor else 0.0
 
 
 def _state_reasons(step: Step, runs: list[Run], state: SavedState, *, has_later_hooks: bool) -> list[Reason]:

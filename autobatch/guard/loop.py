@@ -196,6 +196,7 @@ class Guard:
             else:
                 micro_batches = part.split(plan.micro_batch_size, order.micro_batches)
                 is_checked = plan.is_exact and not self._planner.is_users_word
+                analysis = analysis if plan.is_exact else analysis.for_inexact_split()
                 output, shares = accumulate(
                     step, micro_batches, analysis, state, is_checked=is_checked, counts_first=order.counts_first
                 )

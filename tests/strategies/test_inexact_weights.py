@@ -30,7 +30,17 @@ def masked_mean(first, second):
     return (terms(first, second) * mask).sum() / mask.sum() + 0.1
 
 
+def ordered_pairs(first, second, zero):
+    """As in libraries for metric learning, which return zero if they find no pairs."""
+    one, other = torch.where(first[:, None, 0] > first[:, 0])
+    if not len(one):
+        return zero
+    return (first[one] * second[other]).mean()
+
+
 MEANS = {
+    "early return": lambda a, b: ordered_pairs(a, b, (a * 0).sum()),
+    "early return of a constant": lambda a, b: ordered_pairs(a, b, torch.zeros((), requires_grad=True)),
     "cross-entropy": two_views,
     "label smoothing": lambda a, b: (
         0.1 + F.cross_entropy(F.normalize(a) @ F.normalize(b).T, torch.arange(len(a)), label_smoothing=0.1)
@@ -59,8 +69,10 @@ def test_the_gradient_is_that_of_accumulation_by_hand(name):
 
     step = autobatch.train_step(model)(lambda batch: loss_of(model, **batch))
     with inject_oom(model, above=4) as fault:
-        step(batch)
-    for first, second in zip(*(each.chunk(2) for each in batch.values()), strict=True):
-        (loss_of(plain, first, second) / (2 if name in MEANS else 1)).backward()
+        loss = step(batch)
+    halves = zip(*(each.chunk(2) for each in batch.values()), strict=True)
+    expected = sum(loss_of(plain, *half) for half in halves) / (2 if name in MEANS else 1)
+    expected.backward()
+    torch.testing.assert_close(loss, expected)
     assert (step.strategy, fault.fired > 0) == ("inexact", True)
     assert_within_rounding(gradients(model), gradients(plain))

@@ -54,14 +54,15 @@ def _shapes_of(op: Op) -> list[object]:
 def _grows_like_a_sum(runner: Runner, small: Run, large: Run, batch: Batch, sizes: Sizes) -> bool:
     """Or faster, as a sum over pairs of rows does."""
     if batch.splitter.split is None:
-        whole, parts = _loss_of(large), [_loss_of(small) / sizes.small] * sizes.large
+        whole, parts = loss_of(large), [loss_of(small) / sizes.small] * sizes.large
     else:  # its rows are no copies, so how the loss grows with them says nothing
         few = batch.copies_of(0, 3 * batch.min_rows)
-        whole, *parts = (_loss_of(runner.run(each)) for each in (few, *few.split(batch.min_rows)))
+        whole, *parts = (loss_of(runner.run(each)) for each in (few, *few.split(batch.min_rows)))
     total = sum(parts)
     is_faster = whole > _FASTER_THAN_A_SUM * total > 0
     return sum(map(bool, parts)) > 1 and (is_faster or math.isclose(whole, total, rel_tol=0.05))
 
 
-def _loss_of(run: Run) -> float:
+def loss_of(run: Run) -> float:
+    """Zero if it has no value, as in a run on fake tensors."""
     return float(run.loss) if type(run.loss) is Tensor else 0.0

@@ -4,14 +4,13 @@ from __future__ import annotations
 
 import functools
 from collections.abc import Iterable, Mapping
-from pathlib import PurePath
 from types import FunctionType, MethodType, ModuleType
 from typing import Any
 
 from torch import Tensor, nn
 
 from autobatch.state.containers import container_class
-from autobatch.state.reachable import is_infrastructure, names_in, referents_of, vars_of
+from autobatch.state.reachable import is_infrastructure, is_users_code, names_in, referents_of, vars_of
 from autobatch.torch_internals import submodules_of
 
 _DEPTH = 8
@@ -30,7 +29,7 @@ def functions_called_by(model: nn.Module, roots: Iterable[object]) -> list[Funct
         seen |= new
         for thing in new.values():
             if (kind := type(thing)) is FunctionType:
-                if _is_users_code(thing.__code__.co_filename, thing.__globals__.get("__name__")):
+                if is_users_code(thing.__code__.co_filename, thing.__globals__.get("__name__")):
                     functions.append(thing)
                     names.update(names_in(thing.__code__))
                     level += referents_of(thing)
@@ -58,8 +57,3 @@ def _tables_of(thing: Any) -> dict[int, Mapping[str, Any]]:
         tables[id(submodules_of(thing))] = dict(submodules_of(thing).items())  # a scripted module's is no dictionary
     is_data = issubclass(kind, Tensor | type)
     return tables if is_data else tables | {id(thing): vars_of(thing)}
-
-
-@functools.lru_cache(maxsize=1024)
-def _is_users_code(file: str, module_name: str | None) -> bool:
-    return not is_infrastructure(module_name) and {"site-packages", "dist-packages"}.isdisjoint(PurePath(file).parts)

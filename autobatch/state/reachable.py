@@ -8,9 +8,10 @@ import types
 import weakref
 from argparse import Namespace
 from collections import ChainMap, UserDict, UserList
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 from contextlib import suppress
 from itertools import islice
+from pathlib import PurePath
 from typing import Any
 
 from torch import Tensor, nn
@@ -101,7 +102,7 @@ def _slot_names(kind: type) -> list[str]:
 
 
 def variables_of(function: types.FunctionType) -> dict[str, object]:
-    """The function's defaults, and the enclosing and global variables that it names."""
+    """The function's defaults, the enclosing and global variables that it names, and those such as `config.step`."""
     code, namespace = function.__code__, function.__globals__
     variables = dict(zip(code.co_varnames[: code.co_argcount][::-1], (function.__defaults__ or ())[::-1], strict=False))
     variables.update(function.__kwdefaults__ or {})
@@ -110,7 +111,25 @@ def variables_of(function: types.FunctionType) -> dict[str, object]:
             variables[name] = cell.cell_contents
     if not is_infrastructure(namespace.get("__name__")):
         variables.update({name: namespace[name] for name in names_in(code) if name in namespace})
+        for name in [name for name, value in variables.items() if type(value) is types.ModuleType]:
+            variables.update(_variables_in(variables[name], name, names_in(code)))
     return variables
+
+
+def _variables_in(module: object, prefix: str, names: tuple[str, ...]) -> Iterator[tuple[str, object]]:
+    """The variables of a Python module of the user's that have these names, and those of its submodules."""
+    table: dict[str, Any] = vars(module)
+    if is_users_code(table.get("__file__") or "", table.get("__name__")):
+        for name in filter(table.__contains__, names):
+            yield f"{prefix}.{name}", (value := table[name])
+            if type(value) is types.ModuleType and value.__name__ == f"{table['__name__']}.{name}":
+                yield from _variables_in(value, f"{prefix}.{name}", names)
+
+
+@functools.lru_cache(maxsize=1024)
+def is_users_code(file: str, module_name: str | None) -> bool:
+    """Whether it belongs to no installed package."""
+    return not is_infrastructure(module_name) and {"site-packages", "dist-packages"}.isdisjoint(PurePath(file).parts)
 
 
 @functools.lru_cache(maxsize=1024)

@@ -185,7 +185,9 @@ class SavedVariables:
         pairs = [(table, copy_of(table), saved) for table, saved in self._tables]
         for holder, now, saved in pairs + [(each, _entries_of(each), saved) for each, saved in self._others]:
             for key, value in (dict.fromkeys(saved, _ABSENT) | now).items():
-                if value is not (old := saved.get(key, _ABSENT)) and not (old is _ABSENT and _is_a_guards(value)):
+                if value is (old := saved.get(key, _ABSENT)) or (old is _ABSENT and _is_a_guards(value)):
+                    continue
+                if not (type(holder) is types.FunctionType and _is_from_import(key, now, saved)):
                     yield holder, key, old, value
 
     def _is_result(self, holder: Any, old: Any, value: Any) -> bool:
@@ -240,6 +242,12 @@ def _is_a_guards(thing: object) -> bool:
     return str(type(thing).__module__).startswith("autobatch.guard.")
 
 
+def _is_from_import(name: str, now: dict[str, Any], saved: dict[str, Any]) -> bool:
+    """Whether a variable such as `utils.table` has come with its Python module. A second import would not set it."""
+    module = name.rpartition(".")[0]
+    return bool(module) and (now.get(module) is not saved.get(module) or type(now.get(name)) is types.ModuleType)
+
+
 def _entries_of(thing: Any) -> dict[str, Any]:
     if isinstance(thing, types.FunctionType):
         return variables_of(thing)
@@ -279,6 +287,10 @@ def _assign(holder: object, name: str, value: Any) -> None:
     if not isinstance(holder, types.FunctionType):
         base: Any = type(holder) if isinstance(holder, type) else object  # a frozen dataclass would refuse
         base.__delattr__(holder, name) if value is _ABSENT else base.__setattr__(holder, name, value)
+        return
+    if "." in name:  # as in `config.step`
+        module, _, attribute = name.rpartition(".")
+        _assign(variables_of(holder)[module], attribute, value)
         return
     cells = dict(zip(holder.__code__.co_freevars, holder.__closure__ or (), strict=True))
     if name not in cells:

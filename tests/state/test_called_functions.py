@@ -2,7 +2,9 @@
 
 import copy
 import gc
+import importlib
 import logging
+import sys
 import tempfile
 import weakref
 from types import ModuleType, SimpleNamespace
@@ -15,7 +17,7 @@ from torch.utils.data import DataLoader, TensorDataset
 
 import autobatch
 from autobatch.testing import inject_oom
-from tests.checks import assert_within_rounding, logged, reset_accelerate, weights
+from tests.checks import assert_within_rounding, gradients, logged, reset_accelerate, weights
 from tests.guard.twins import batch_of, mlp
 
 state, teacher = SimpleNamespace(), None
@@ -104,6 +106,58 @@ def train(name, *, searches=False, failing_call=None):
 @pytest.mark.parametrize("name", STEPS)
 def test_it_moves_once_for_each_batch(name, disturbance):
     assert_within_rounding(train(name, **disturbance), train(name))
+
+
+def in_a_package(model, package):
+    def loss(batch):
+        outputs = model(batch[0])
+        mean = outputs.detach().mean(0)
+        package.store.centre = mean if package.store.centre is None else package.store.centre.lerp(mean, 0.5)
+        package.history.append(mean)
+        return F.cross_entropy(outputs - 5 * package.store.centre + package.teacher(batch[0]), batch[1])
+
+    return loss
+
+
+@pytest.mark.parametrize("disturbed_call", ["search", 0, 2])
+def test_so_do_the_variables_of_another_file(disturbed_call):
+    results = []
+    for disturbed in (disturbed_call, None):
+        start()
+        model, package = mlp(), ModuleType("package")
+        package.store, package.teacher, package.history = ModuleType("package.store"), teacher, []
+        package.store.centre, loss = None, in_a_package(model, package)
+        step = autobatch.train_step(model, torch.optim.SGD(model.parameters(), 0.1))(loss)
+        if disturbed == "search":
+            autobatch.tune(model, [batch_of(4)], step=loss)
+            package.history.clear()  # a search leaves logs alone
+        for call in range(4):
+            with inject_oom(model[2], phase="backward", above=4 if call == disturbed else 8) as fault:
+                step(batch_of(8, call))
+            assert bool(fault.fired) == (call == disturbed)
+        results.append([*weights(model), package.store.centre, teacher[1].running_mean, *package.history])
+    assert_within_rounding(*results)
+
+
+def test_a_file_that_the_step_imports_keeps_its_variables(tmp_path, monkeypatch):
+    (tmp_path / "tables.py").write_text("import torch\nscale = torch.full((3,), 2.0)\n")
+    package, model = ModuleType("late"), mlp()
+    package.__path__ = [str(tmp_path)]
+
+    def loss(model, batch):
+        importlib.import_module("late.tables")
+        return F.cross_entropy(model(batch[0]) * package.tables.scale, batch[1])
+
+    plain, step = copy.deepcopy(model), autobatch.train_step(model)(lambda batch: loss(model, batch))
+    monkeypatch.setitem(sys.modules, "late", package)
+    try:
+        with inject_oom(model[2], phase="backward", above=4) as fault:
+            step(batch_of(8))
+        loss(plain, batch_of(8)).backward()
+    finally:
+        del sys.modules["late.tables"]
+    assert (fault.fired, step.strategy) == (1, "accumulate")
+    assert_within_rounding(gradients(model), gradients(plain))
 
 
 class Taught(nn.Module):

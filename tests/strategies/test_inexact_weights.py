@@ -53,6 +53,9 @@ MEANS = {
 }
 SUMS = {
     "summed cross-entropy": lambda a, b: two_views(a, b, reduction="sum"),
+    "sum that grows a tenth less, as under dropout": lambda a, b: (
+        1 + F.cross_entropy(a - b.mean(0), torch.zeros(len(a), dtype=torch.long), reduction="sum")
+    ),
     "mean times the count": lambda a, b: terms(a, b).mean() * len(a),
     "sum and a small mean": lambda a, b: a.square().sum() + 0.001 * terms(a, b).mean(),
     "sum over a mean": lambda a, b: a.square().sum() / b.square().mean(),

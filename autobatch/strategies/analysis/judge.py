@@ -28,7 +28,7 @@ from autobatch.strategies.analysis.chunkable import (
     works_on_models_outputs,
 )
 from autobatch.strategies.analysis.dataflow import Dataflow
-from autobatch.strategies.analysis.likeliest_rule import likeliest_rule, loss_of
+from autobatch.strategies.analysis.likeliest_rule import likeliest_rule
 from autobatch.strategies.analysis.metrics import branch_in_used_metric
 from autobatch.strategies.analysis.other_rows import pairs_to_try
 from autobatch.strategies.analysis.outputs import OutputReader
@@ -230,7 +230,7 @@ def _read(runner: Runner, small: Run, large: Run, batch: Batch, sizes: Sizes) ->
     analysis.runs_eagerly = not hidden.isdisjoint(needed)
     skips = bool(hidden) and not analysis.runs_eagerly
     is_blind = all(op.key[0].is_harmless or (op.outputs and op.name not in operators.SHAPED_BY_VALUES) for op in ops)
-    analysis.may_have_returned_early = not (is_blind or loss_of(large))
+    analysis.may_have_returned_early = not is_blind and type(large.loss) is torch.Tensor and not large.loss.any()
     unwatched = modules_without(large.trace, explained | {each.divisor.key for each in denominators})
     places = places_of(ops, skips_compiled_code=skips)
     unreturned = (pair.large for pair in flow.exports if id(pair) not in reader.returned_exports)

@@ -12,15 +12,22 @@ from autobatch.strategies.analysis.records import Op, Ref
 from autobatch.strategies.analysis.runs import Run, Runner
 from autobatch.strategies.analysis.values import Denominator, Reading
 from autobatch.strategies.joining import Rule
+from autobatch.strategies.unused import used_operators
 
-_MEAN_REDUCTION = 1  # `reduction="mean"`, as torch's operators get it
-_FASTER_THAN_A_SUM = 1.2
+_MEAN_REDUCTION, _SUM_REDUCTION = 1, 2  # `reduction=`, as torch's operators get it
+_BETWEEN_MEAN_AND_SUM, _FASTER_THAN_A_SUM = 5 / 6, 1.2  # from two rows to three, a mean's growth is 2 / 3
 
 
 def likeliest_rule(runner: Runner, small: Run, large: Run, batch: Batch, sizes: Sizes) -> Rule:
     """The values alone would mislead: from two rows to three, a mean contrastive loss grows as a sum does."""
-    if not _ends_in_means(small, large) and _grows_like_a_sum(runner, small, large, batch, sizes):
-        return Rule("sum")
+    if not _ends_in_means(small, large):
+        growth = _growth(runner, small, large, batch, sizes)
+        if _has_summed_loss(large):  # dropout blurs the growth, and fake tensors show none
+            is_sum = growth is None or growth > _BETWEEN_MEAN_AND_SUM
+        else:
+            is_sum = growth is not None and (math.isclose(growth, 1, rel_tol=0.05) or growth > _FASTER_THAN_A_SUM)
+        if is_sum:
+            return Rule("sum")
     means = [op for op in large.trace.ops if op.name.startswith("nll_loss") and _takes_mean(op)]
     readings = [Reading(op.key, "total weight") for op in means[:1]]
     return Rule("mean", denominators=frozenset(Denominator(each, each) for each in readings))
@@ -51,18 +58,21 @@ def _shapes_of(op: Op) -> list[object]:
     return [ref.shape for _, ref in op.inputs()]
 
 
-def _grows_like_a_sum(runner: Runner, small: Run, large: Run, batch: Batch, sizes: Sizes) -> bool:
-    """Or faster, as a sum over pairs of rows does."""
+def _has_summed_loss(run: Run) -> bool:
+    used = used_operators(run.trace.ops, filter(None, [run.loss_ref]))
+    return any(op.key in used and op.arguments.get("reduction") == _SUM_REDUCTION for op in run.trace.ops)
+
+
+def _growth(runner: Runner, small: Run, large: Run, batch: Batch, sizes: Sizes) -> float | None:
+    """The loss of a few rows over the sum of their parts' losses, if those show anything."""
     if batch.splitter.split is None:
-        whole, parts = loss_of(large), [loss_of(small) / sizes.small] * sizes.large
+        whole, parts = _loss_of(large), [_loss_of(small) / sizes.small] * sizes.large
     else:  # its rows are no copies, so how the loss grows with them says nothing
         few = batch.copies_of(0, 3 * batch.min_rows)
-        whole, *parts = (loss_of(runner.run(each)) for each in (few, *few.split(batch.min_rows)))
+        whole, *parts = (_loss_of(runner.run(each)) for each in (few, *few.split(batch.min_rows)))
     total = sum(parts)
-    is_faster = whole > _FASTER_THAN_A_SUM * total > 0
-    return sum(map(bool, parts)) > 1 and (is_faster or math.isclose(whole, total, rel_tol=0.05))
+    return whole / total if total and sum(map(bool, parts)) > 1 else None
 
 
-def loss_of(run: Run) -> float:
-    """Zero if it has no value, as in a run on fake tensors."""
+def _loss_of(run: Run) -> float:
     return float(run.loss) if type(run.loss) is Tensor else 0.0

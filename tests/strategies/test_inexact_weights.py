@@ -47,6 +47,10 @@ MEANS = {
     ),
     "sum over the count": lambda a, b: two_views(a, b, reduction="sum") / (2 * len(a)),
     "bound on the mutual information": lambda a, b: terms(a, b).mean() + 0.1 * math.log(len(a)),
+    "a mean that outweighs a summed loss": lambda a, b: (
+        F.mse_loss(a, b.detach() + 1, reduction="sum") + 100 * a.softmax(1).mean(0).sum().square()
+    ),
+    "sum over a tensor of the count": lambda a, b: two_views(a, b, reduction="sum") / torch.tensor(2 * len(a)),
     "masked mean": masked_mean,
     "two terms": lambda a, b: 2 * terms(a, b).mean() + 0.2 * F.cosine_similarity(a, b).mean(),
     "sum over a matrix of features": lambda a, b: (a.T @ b / len(a)).square().sum(),
@@ -55,6 +59,9 @@ SUMS = {
     "summed cross-entropy": lambda a, b: two_views(a, b, reduction="sum"),
     "sum that grows a tenth less, as under dropout": lambda a, b: (
         1 + F.cross_entropy(a - b.mean(0), torch.zeros(len(a), dtype=torch.long), reduction="sum")
+    ),
+    "summed loss and a mean that outweighs three rows": lambda a, b: (
+        F.mse_loss(a, b.detach() + 1, reduction="sum") + 20 * a.softmax(1).mean(0).sum().square()
     ),
     "mean times the count": lambda a, b: terms(a, b).mean() * len(a),
     "sum and a small mean": lambda a, b: a.square().sum() + 0.001 * terms(a, b).mean(),

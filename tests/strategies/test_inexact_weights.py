@@ -32,7 +32,7 @@ def masked_mean(first, second):
 
 def ordered_pairs(first, second, zero):
     """As in libraries for metric learning, which return zero if they find no pairs."""
-    one, other = torch.where(first[:, None, 0] > first[:, 0])
+    one, other = torch.where(first[:, None, 0] > first[:, 0] + 0.01)
     if not len(one):
         return zero
     return (first[one] * second[other]).mean()
@@ -51,6 +51,9 @@ MEANS = {
         F.mse_loss(a, b.detach() + 1, reduction="sum") + 100 * a.softmax(1).mean(0).sum().square()
     ),
     "sum over a tensor of the count": lambda a, b: two_views(a, b, reduction="sum") / torch.tensor(2 * len(a)),
+    "a count that is zero on copies of a row": lambda a, b: (
+        a.square().sum() / max(1, (b[:, None, 0] > b[:, 0] + 0.01).sum().item())
+    ),
     "masked mean": masked_mean,
     "two terms": lambda a, b: 2 * terms(a, b).mean() + 0.2 * F.cosine_similarity(a, b).mean(),
     "sum over a matrix of features": lambda a, b: (a.T @ b / len(a)).square().sum(),

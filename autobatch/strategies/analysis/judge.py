@@ -28,7 +28,7 @@ from autobatch.strategies.analysis.chunkable import (
     works_on_models_outputs,
 )
 from autobatch.strategies.analysis.dataflow import Dataflow
-from autobatch.strategies.analysis.likeliest_rule import likeliest_rule
+from autobatch.strategies.analysis.likeliest_rule import has_found_nothing, likeliest_rule
 from autobatch.strategies.analysis.metrics import branch_in_used_metric
 from autobatch.strategies.analysis.other_rows import pairs_to_try
 from autobatch.strategies.analysis.outputs import OutputReader
@@ -72,7 +72,7 @@ class Analysis:
     saves_little: bool = False  # because nearly all the work is on entries of the batch that stay whole
     fills_a_mask: bool = False  # so another batch's items may belong to its rows in another way
     changes_state: bool = False
-    may_have_returned_early: bool = False  # with a loss of zero, as on finding no pairs in the rows that were tried
+    has_found_nothing: bool = False  # such as pairs or boxes, in the rows that were tried
     is_of_first_call: bool = False  # which does something to the whole batch that later calls will not
     ignores_padding: bool = False
     hidden_write: Path | None = None
@@ -89,8 +89,8 @@ class Analysis:
         return self.loss.denominators | self.output.all_denominators()
 
     def for_inexact_split(self) -> Analysis:
-        """The `sum(features * 0)` of an early return does not show how the real loss is reduced."""
-        is_in_doubt = self.may_have_returned_early and self.loss.how in ("sum", "same")
+        """A loss that has found nothing to count looks like a sum or a constant, but is likely to be a mean."""
+        is_in_doubt = self.has_found_nothing and self.loss.how in ("sum", "same")
         return replace(self, loss=Rule("guess"), output=Rule("guess")) if is_in_doubt else self
 
 
@@ -230,7 +230,7 @@ def _read(runner: Runner, small: Run, large: Run, batch: Batch, sizes: Sizes) ->
     analysis.runs_eagerly = not hidden.isdisjoint(needed)
     skips = bool(hidden) and not analysis.runs_eagerly
     is_blind = all(op.key[0].is_harmless or (op.outputs and op.name not in operators.SHAPED_BY_VALUES) for op in ops)
-    analysis.may_have_returned_early = not is_blind and type(large.loss) is torch.Tensor and not large.loss.any()
+    analysis.has_found_nothing = not is_blind and has_found_nothing(large)
     unwatched = modules_without(large.trace, explained | {each.divisor.key for each in denominators})
     places = places_of(ops, skips_compiled_code=skips)
     unreturned = (pair.large for pair in flow.exports if id(pair) not in reader.returned_exports)

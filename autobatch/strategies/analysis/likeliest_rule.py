@@ -27,6 +27,14 @@ def likeliest_rule(runner: Runner, small: Run, large: Run, batch: Batch, sizes: 
     return Rule("mean", denominators=frozenset(Denominator(each, each) for each in readings))
 
 
+def has_found_nothing(run: Run) -> bool:
+    """Whether the loss is zero, as after an early return, or seems divided by `max(1, count)` for a count of zero."""
+    has_no_count = any(type(op.result) in (int, float) and op.result == 0 for op in run.trace.ops)
+    divisors = (op.arguments["other"] for op in run.trace.ops if op.name.rstrip("_") == "div")
+    is_zero = type(run.loss) is Tensor and not run.loss.any()
+    return is_zero or (has_no_count and any(type(each) in (int, float) and each == 1 for each in divisors))
+
+
 def _last_reductions(small: Run, large: Run) -> set[str]:
     """How the terms of the loss lose their rows. Whatever is then divided by a count is a mean."""
     counterparts, found = {op.key: op for op in small.trace.ops}, dict[int, set[str]]()

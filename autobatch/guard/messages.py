@@ -118,11 +118,9 @@ class Warnings:
         else:
             effect = "custom_step now runs on micro-batches, so there are more updates, each from fewer samples"
             cure = "train_step would keep the whole batch's update."
-        layout = progress.batch.layout
-        for path, axis in [each for each in layout.axes.items() if each[1]][:1] if layout else ():
-            cure += (
-                f"\n{name_of_input(path)} is split along dimension {axis}. If its samples lie elsewhere, pass split=."
-            )
+        axes = progress.batch.layout.axes if progress.batch.layout else {}
+        if path := next(filter(axes.get, axes), None):
+            cure += f"\n{name_of_input(path)} is split along dimension {axes[path]}. If that is wrong, pass split=."
         if progress.unsuitable:
             cure += f"\n{progress.unsuitable}."
         text = "Inexact step %d: no exact strategy fits, so the batch is split into micro-batches of %d, and %s. %s"

@@ -168,6 +168,20 @@ def test_an_inexact_split_of_experts_keeps_sequences_whole(rest):
     assert_within_rounding(gradients(model), gradients(plain))
 
 
+def test_nor_are_they_cut_if_only_the_batchs_size_shows_that_rows_meet():
+    def loss(model, ids):
+        return model(ids).logits.square().mean() * (1 + len(ids) // 8)
+
+    model, ids = llama(), text()["input_ids"]
+    plain, step = copy.deepcopy(model), autobatch.train_step(model)(lambda ids: loss(model, ids))
+    with inject_oom(model.lm_head, above=4) as fault:
+        step(ids)
+    for half in ids.chunk(2):
+        (loss(plain, half) / 2).backward()
+    assert (step.strategy, fault.fired > 0) == ("inexact", True)
+    assert_within_rounding(gradients(model), gradients(plain))
+
+
 @pytest.mark.referee
 def test_one_long_row_with_dropout_and_a_cache_of_keys_and_values():
     model = llama(num_hidden_layers=8, intermediate_size=256, attention_dropout=0.1).train()

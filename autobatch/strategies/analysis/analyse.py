@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Collection, Sequence
-from functools import partial
+from functools import cache, partial
 from itertools import islice
 
 from torch import nn
@@ -105,8 +105,7 @@ def _analyse_layout(step: Step, batch: Batch, state: SavedState, first_row: int)
     has_raised, first_call = bool(runs[2].error), FirstCall(runs[0], runs[2], state)
     rows = [ref for path, tensors in runs[2].inputs.items() if batch.holds_rows(path) for ref, _ in tensors]
     analysis = judge(runner, step, batch, state, runs, row, sizes)
-    if analysis.reason is not None:
-        analysis.unreached = modules_unreached_by(large, rows)
+    analysis.unreached = cache(partial(modules_unreached_by, large, rows))
     if analysis.reason is None and first_call.have_results_changed_again():  # only clearing them once would be harmless
         analysis.reason = Reason("it uses up stored values, which must happen once for each batch")
     first_call.forget_what_has_changed_again()

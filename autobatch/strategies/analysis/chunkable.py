@@ -102,8 +102,8 @@ def modules_unreached_by(trace: Trace, inputs: Iterable[Ref]) -> set[nn.Module]:
     for op in trace.ops:
         if op.name not in operators.FACTORIES and any(ref.id in reached for _, ref in op.inputs()):
             reached.update(ref.id for ref in op.outputs)
-    users = {call.module for call in trace.calls if call.stop is None or not reached.isdisjoint(_returned(call))}
-    return {call.module for call in trace.calls} - users
+    fed = {call.module for call in trace.calls if call.stop is None or not reached.isdisjoint(_returned(call))}
+    return {call.module for call in trace.calls} - fed
 
 
 def _candidates(small: Trace, large: Trace) -> Iterator[tuple[nn.Module, list[ModuleCall], list[ModuleCall]]]:

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Callable, Collection
+from collections.abc import Callable
 from dataclasses import dataclass, field, replace
 from functools import cache, partial
 
@@ -58,7 +58,7 @@ class Analysis:
     expected: Expected | None = None
     chunkable: Callable[[], dict[nn.Module, dict[Signature, Chunking]]] = dict
     mixing: Callable[[], dict[CallKey, Reason]] = dict  # why chunks could change these calls' outputs
-    unreached: Collection[nn.Module] = ()  # modules whose outputs are not computed from the rows
+    unreached: Callable[[], set[nn.Module]] = set  # modules whose outputs are not computed from the rows
     has_chunked: bool = False  # whether a batch has run in chunks by this analysis
     runs_longer_calls_whole: bool = False  # because no analysed row has given a module an input as long as theirs
     backward_code: set[str] | None = None  # as the first batch that was accumulated by this analysis showed it

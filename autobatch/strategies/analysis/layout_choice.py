@@ -68,4 +68,4 @@ def best_of(step: Step, tried: list[Analysis]) -> Analysis:
 def _kept_apart(analysis: Analysis, likeliest: Analysis) -> set[nn.Module]:
     """Its chunkable modules. Those that a tensor does not reach cannot tell which of its axes has the rows."""
     axes, likeliest_axes = (each.layout.axes if each.layout else {} for each in (analysis, likeliest))
-    return set(analysis.chunkable()).difference(likeliest.unreached if axes.keys() & likeliest_axes else ())
+    return set(analysis.chunkable()).difference(likeliest.unreached() if axes.keys() & likeliest_axes else ())

@@ -64,7 +64,7 @@ def join(
 def are_equal(a: object, b: object) -> bool:
     try:
         return bool(a == b)
-    except (RuntimeError, ValueError):  # an object that compares the tensors or arrays in it, as a DataFrame does
+    except Exception:  # an object that compares the tensors or arrays in it, as a DataFrame does
         return False
 
 

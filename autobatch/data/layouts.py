@@ -181,5 +181,11 @@ def axis_lengths(node: Any) -> tuple[int, ...]:
 
 
 def _is_uniform(items: Any) -> bool:
-    kinds = {(type(x), attribute_of(x, "ndim"), str(attribute_of(x, "dtype"))) for x in items[:_MOST_FIELDS]}
-    return len({kind for kind in kinds if kind[0] not in (type(None), int)}) <= 1 and len(items) > 0
+    kinds = {_kind_of(item) for item in items[:_MOST_FIELDS] if type(item) not in (type(None), int)}
+    return len(kinds) <= 1 and len(items) > 0
+
+
+def _kind_of(item: Any) -> object:
+    if isinstance(item, str | bytes):  # the dtype of NumPy's says how long it is
+        return type(item)
+    return type(item), attribute_of(item, "ndim"), str(attribute_of(item, "dtype"))

@@ -173,7 +173,9 @@ def are_close(first: Sequence[float], second: Sequence[float]) -> bool:
 
 def _is_equal(a: Any, b: Any) -> bool:
     # The analysis has seen that a tensor does not depend on the rows, and comparing it would wait for the device.
-    return a is b or isinstance(a, Tensor) or bool((a == b).all() if is_array(a) else a == b)
+    if a is b or isinstance(a, Tensor):
+        return True
+    return bool((a == b).all()) if is_array(a) and a.ndim else joining.are_equal(a, b)
 
 
 def _extreme(which: str, a: Any, b: Any) -> Any:

@@ -7,6 +7,7 @@ from typing import Any
 
 from torch import Tensor, nn
 
+from autobatch.data.joining import are_equal
 from autobatch.data.structure import children, is_array, leaves
 from autobatch.state.attributes import SavedAttributes
 from autobatch.state.copy_on_write import CopyOnWrite
@@ -75,4 +76,4 @@ def _is_equivalent(old: Any, new: Any) -> bool:
         return type(old) is type(new)
     if (entries := children(new)) is not None and (others := children(old)) is not None:
         return entries.keys() == others.keys() and all(_is_equivalent(others[key], entries[key]) for key in entries)
-    return old is new or (type(old) is type(new) and not is_array(new) and bool(old == new))
+    return old is new or (type(old) is type(new) and not is_array(new) and are_equal(old, new))

@@ -8,6 +8,7 @@ import torch
 from torch import Tensor
 
 from autobatch.data.costliest import cost_of, extents_of
+from autobatch.data.joining import are_equal
 from autobatch.data.micro_batches import Batch
 from autobatch.data.padding import lengths_of
 from autobatch.data.structure import children, is_array
@@ -167,11 +168,10 @@ def agree(whole: Any, joined: Any, tolerance: float, rule: Rule | None = None, *
             agree(entries[k], others[k], tolerance, fields.get(k), is_strict=is_strict) for k in entries
         )
     if not (isinstance(whole, float) or is_array(whole)):
-        return whole is joined or bool(whole == joined)
-    if is_ndarray(whole) and whole.dtype.kind not in "biuf":  # such as strings, which torch cannot hold
-        return bool(whole.tolist() == joined.tolist())
-    # torch takes no array with negative strides, and compares no sparse tensors.
-    a, b = (torch.as_tensor(x.copy() if is_ndarray(x) else x).cpu().to_dense() for x in (whole, joined))
+        return whole is joined or are_equal(whole, joined)
+    if not isinstance(whole, float | Tensor) and whole.dtype.kind not in "biufc":  # torch cannot hold strings or dates
+        return is_array(joined) and are_equal(whole.tolist(), joined.tolist())
+    a, b = _as_tensor(whole), _as_tensor(joined)
     if a.shape != b.shape:
         return False
     if a.is_complex():
@@ -181,3 +181,8 @@ def agree(whole: Any, joined: Any, tolerance: float, rule: Rule | None = None, *
     is_known: Tensor = a.isfinite()  # where the whole batch's value is not a number, there is nothing to compare
     a, b = a[is_known].double(), b[is_known].double()
     return not a.numel() or bool((a - b).abs().max() <= tolerance * a.abs().max() + 1e-6)
+
+
+def _as_tensor(value: Any) -> Tensor:
+    """torch takes no array with negative strides or another byte order, and compares no sparse tensors."""
+    return torch.as_tensor(value.astype(value.dtype.newbyteorder("=")) if is_ndarray(value) else value).cpu().to_dense()

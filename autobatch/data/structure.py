@@ -17,6 +17,7 @@ from torch import Tensor
 from torch.nn.utils.rnn import PackedSequence
 
 from autobatch.data.containers import is_tensor_dict
+from autobatch.data.cycles import holds_itself, is_plain_list
 from autobatch.data.metadata import collated_rows, has_metadata_for_rows
 
 Path = tuple[Any, ...]
@@ -44,9 +45,11 @@ def is_sequence(node: object) -> bool:
 def children(node: Any) -> dict[Any, Any] | None:
     """The entries of a container by key, name or index. None for a leaf."""
     kind = type(node)
-    if kind is dict or kind is tuple or kind is list:  # at every step, and the checks below are slow
-        return dict(node if kind is dict else enumerate(node))
-    if isinstance(node, Tensor | PackedSequence) or is_tensor_dict(node):
+    if kind is tuple or kind is list:  # at every step, and the checks below are slow
+        return dict(enumerate(node))
+    if kind is dict:
+        return None if holds_itself(node) else dict(node)
+    if isinstance(node, Tensor | PackedSequence) or is_tensor_dict(node) or holds_itself(node):
         return None
     if isinstance(node, Mapping):
         try:
@@ -56,7 +59,8 @@ def children(node: Any) -> dict[Any, Any] | None:
     if isinstance(node, list | tuple):
         return dict(zip(node._fields, node, strict=True)) if hasattr(node, "_fields") else dict(enumerate(node))
     if dataclasses.is_dataclass(node) and not isinstance(node, type):
-        return {field.name: getattr(node, field.name) for field in dataclasses.fields(node)}
+        names = (field.name for field in dataclasses.fields(node))
+        return {name: getattr(node, name) for name in names if hasattr(node, name)}  # `init=False` may leave one unset
     return None
 
 
@@ -128,16 +132,11 @@ def tensor_like(original: Any, part: Any) -> Any:
     return part
 
 
-def _is_plain_list(node: Any) -> bool:
-    """A list of words or token ids, which is too long to visit at every step."""
-    return type(node) is list and len(node) > 8 and type(node[0]) is type(node[-1]) in (str, int, float)
-
-
 def leaves(node: Any, path: Path = (), *, skips_samples: bool = False) -> Iterator[tuple[Path, Any]]:
     """With `skips_samples`, the first items of a long list stand for all."""
     if skips_samples and type(node) is list and len(node) > _MANY_SAMPLES:
         node = node[:_MANY_SAMPLES]
-    if type(node) is Tensor or _is_plain_list(node) or (entries := children(node)) is None:
+    if type(node) is Tensor or is_plain_list(node) or (entries := children(node)) is None:
         yield path, node
     else:
         for key, child in entries.items():
@@ -156,7 +155,7 @@ def with_own_containers(node: Any) -> Any:
         return node
     if type(node) is list and len(node) > _MANY_SAMPLES:
         return list(map(dict.copy, node)) if set(map(type, node)) == {dict} else list(node)
-    if _is_plain_list(node) or (entries := children(node)) is None:
+    if is_plain_list(node) or (entries := children(node)) is None:
         return list(node) if type(node) is list else node.copy() if is_tensor_dict(node) else node
     return rebuild(node, {key: with_own_containers(child) for key, child in entries.items()})
 
@@ -172,7 +171,7 @@ def map_leaves(function: Callable[[Any], Any], node: Any) -> Any:
 
 
 def map_with_paths(function: Callable[[Path, Any], Any], node: Any, path: Path = ()) -> Any:
-    if _is_plain_list(node):
+    if is_plain_list(node):
         return list(node)
     if type(node) is Tensor or (entries := children(node)) is None:
         return function(path, node)

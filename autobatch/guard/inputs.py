@@ -8,6 +8,7 @@ from collections.abc import Iterator
 from torch import Tensor
 
 from autobatch.data.containers import tensors_inside
+from autobatch.data.cycles import stored_in
 from autobatch.data.layouts import likeliest_rows
 from autobatch.data.micro_batches import Batch
 from autobatch.data.structure import name_of, tensors_in
@@ -57,4 +58,4 @@ class WatchedInputs:
 
 
 def _tensors_of(leaf: object) -> list[Tensor]:
-    return tensors_inside(leaf) or tensors_in(getattr(leaf, "__dict__", None))
+    return tensors_inside(leaf) or tensors_in([*stored_in(leaf)] or getattr(leaf, "__dict__", None))

@@ -17,7 +17,7 @@ class Snapshot:
     def __init__(
         self, holders: Sequence[object], long_ids: Collection[int] = (), modules: Collection[nn.Module] = ()
     ) -> None:
-        self._variables = SavedVariables(holders, with_counters=True, long_ids=long_ids)
+        self._variables = SavedVariables(holders, with_counters=True, with_flags=True, long_ids=long_ids)
         self._arrays = SavedArrays(filter(is_ndarray, holders))
         self._attributes = save_attributes(modules, with_weights=True)
 

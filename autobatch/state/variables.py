@@ -115,9 +115,12 @@ class SavedVariables:
         )
 
     def has_only_set_defaults(self) -> bool:
-        """Whether each new result is a float where there was no value, as when a configuration is completed."""
+        """Whether each new result is a flag, or a float where there was none, as when a configuration is completed."""
         results = [(old, new) for holder, _, old, new in self._changes() if self._is_new_result(holder, old, new)]
-        return all((old is None or old is _ABSENT) and type(new) is float for old, new in results)
+        return all(
+            type(old) is type(new) is bool or ((old is None or old is _ABSENT) and type(new) is float)
+            for old, new in results
+        )
 
     def has_only_grown(self) -> bool:
         """Whether the containers that have a copy are as they were, but for further items at their end."""

@@ -97,7 +97,8 @@ class SameResults:
         if self._parts == 1:
             if names := self._state.changed_results():
                 raise StaleAnalysis(f"it changes {names[0]}, which must happen once for each batch")
-            self._defaults = SavedVariables(self._state.holders_of_results(), long_ids=self._state.rewritten_ids())
+            holders, long_ids = self._state.holders_of_results(), self._state.rewritten_ids()
+            self._defaults = SavedVariables(holders, with_flags=True, long_ids=long_ids)
         elif self._parts == 2 and self._defaults.holders_of_results():
             raise NotExact("it changes an object's attribute, which must happen once for each batch")
 

@@ -216,7 +216,7 @@ def test_predict_with_generate():
     plain = run(make, lambda trainer: trainer.predict(trainer.eval_dataset))
     guarded = run(make, lambda trainer: trainer.predict(trainer.eval_dataset), room=plain.wanted / 2)
     assert guarded.refused
-    assert "inexact" not in " ".join(guarded.log).lower()
+    assert "inexact" not in " ".join(guarded.log).lower(), guarded.log
     numpy.testing.assert_array_equal(guarded.result.predictions, plain.result.predictions)
     assert guarded.result.metrics["test_loss"] == pytest.approx(plain.result.metrics["test_loss"], rel=1e-5)
 

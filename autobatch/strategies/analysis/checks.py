@@ -169,7 +169,7 @@ def agree(whole: Any, joined: Any, tolerance: float, rule: Rule | None = None, *
         )
     if not (isinstance(whole, float) or is_array(whole)):
         return whole is joined or are_equal(whole, joined)
-    if not isinstance(whole, float | Tensor) and whole.dtype.kind not in "biufc":  # torch cannot hold strings or dates
+    if not isinstance(whole, float | Tensor) and whole.dtype.kind not in "biuf":  # torch cannot hold strings or dates
         return is_array(joined) and are_equal(whole.tolist(), joined.tolist())
     a, b = _as_tensor(whole), _as_tensor(joined)
     if a.shape != b.shape:

@@ -154,7 +154,11 @@ def with_own_containers(node: Any) -> Any:
     if type(node) is Tensor:
         return node
     if type(node) is list and len(node) > _MANY_SAMPLES:
-        return list(map(dict.copy, node)) if set(map(type, node)) == {dict} else list(node)
+        if set(map(type, node)) != {dict}:
+            return list(node)
+        if any(map(holds_itself, node[:_MANY_SAMPLES])):
+            return [each if holds_itself(each) else each.copy() for each in node]
+        return list(map(dict.copy, node))
     if is_plain_list(node) or (entries := children(node)) is None:
         return list(node) if type(node) is list else node.copy() if is_tensor_dict(node) else node
     return rebuild(node, {key: with_own_containers(child) for key, child in entries.items()})

@@ -58,4 +58,4 @@ class WatchedInputs:
 
 
 def _tensors_of(leaf: object) -> list[Tensor]:
-    return tensors_inside(leaf) or tensors_in([*stored_in(leaf)] or getattr(leaf, "__dict__", None))
+    return tensors_inside(leaf) or tensors_in((*stored_in(leaf), getattr(leaf, "__dict__", None)))

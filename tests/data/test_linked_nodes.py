@@ -64,7 +64,7 @@ def test_a_node_that_is_held_twice_is_entered(kind):
 
 @each_kind
 @pytest.mark.parametrize("leaves", [2, 300])
-def test_a_list_of_trees_is_split_between_them(kind, leaves):
+def test_a_step_on_a_list_of_trees_recovers(kind, leaves):
     model, (inputs, labels) = mlp(), batch_of(8)
     batch = [tree(kind, row / leaves**2, leaves) for row in inputs], labels
 
@@ -148,3 +148,18 @@ def test_a_search_takes_them_as_samples(kind):
 @each_kind
 def test_the_last_of_many_children_is_not_entered(kind):
     assert children(tree(kind, 0, leaves=1000)["links"][-1]) is None
+
+
+@each_kind
+def test_a_long_list_of_them_is_passed_as_it_is(kind):
+    model, (roots, _) = mlp(), trees(kind, 300)
+    step = autobatch.infer_step(model)(lambda batch: [root["links"][0]["links"][0] is root for root in batch])
+    assert step(roots) == [True] * 300
+
+
+def test_a_change_in_place_is_seen_among_many_numbers():
+    model, batch = mlp(), {"id": 0, **tree(dict, torch.ones(500, 5)), **dict.fromkeys("abcdefgh", 0)}
+    batch["links"].append(batch)
+    step = autobatch.train_step(model)(lambda root: model(root["features"].mul_(2)).mean())
+    with inject_oom(model[2], times=1), pytest.raises(autobatch.AutobatchError, match="in place"):
+        step(batch)
